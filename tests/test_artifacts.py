@@ -14,6 +14,7 @@ from prefect.settings import temporary_settings
 from support.api import Api, stored_bytes
 from support.results import AWKWARD, AWKWARD_SHOWN, START, attempt, result, run_folder
 
+from prefect_horovod import Result
 from prefect_horovod.artifacts import Publisher, publish_preflight
 from prefect_horovod.preflight import Outcome, Report
 from prefect_horovod.records.cause import Finding
@@ -70,6 +71,17 @@ def test_progress_and_ranks_are_updated_in_place_while_it_runs(api, folder):
     assert sorted(artifact["key"] for artifact in api.artifacts(run)) == [f"bert-{key}" for key in keys]
     assert api.artifact(run, "bert-progress")["data"] == 100
     assert len(api.artifact(run, "bert-ranks")["data"]) == 8
+
+
+def test_a_job_that_is_slow_to_launch_has_one_summary(api, folder):
+    def work():
+        publisher = Publisher("bert", folder)
+        publisher.update(Result(key="k1"))
+        wait_until(lambda: "not launched yet" in str(api.artifacts(flow_run.id)), 60, "the wait to show")
+        publisher.close(result(attempt(folder)), 60)
+
+    (summary,) = [each for each in api.artifacts(in_flow(work)) if each["key"] == "bert-summary"]
+    assert "Succeeded" in summary["data"]
 
 
 def test_awkward_output_and_events_reach_the_attempts_task_run(api, folder):

@@ -149,7 +149,8 @@ class Publisher(Observer):
         stage = result.status, last and (last.number, last.ended_at, last.cause, last.next_step)
         if final or stage != self._stage:
             self._stage, self._due = stage, {}
-        if self._is_due("summary", _SUMMARY_SECONDS):
+        # A summary is known by its first attempt. One from before that would stay beside it for good.
+        if (last or result.status != "running") and self._is_due("summary", _SUMMARY_SECONDS):
             stored_at = self._archive.pointer if self._archive else None
             self._put([views.summary_artifact(self._name, result, self._folder, stored_at)])
         if self._is_due("progress", _PROGRESS_SECONDS):
