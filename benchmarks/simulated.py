@@ -62,7 +62,7 @@ class SimulatedLink:
 
     async def connect(self, *_: object) -> None: ...
 
-    close = prepare_environment = connect
+    close = prepare_environment = recall_environment = connect
 
     async def call(self, function: str, /, **arguments: Any) -> Any:
         return (await self.call_bulk(function, **arguments))[0]

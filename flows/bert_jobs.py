@@ -133,7 +133,9 @@ class Pretraining:
         return Job(
             [*script, *self._arguments(number)],
             name=f"phase-{number}",
-            progress=Progress(pattern=STEP_AND_LOSS, total_steps=self._steps(number), files=logs or []),
+            progress=Progress(
+                pattern=STEP_AND_LOSS, total_steps=self._steps(number), until_done=True, files=logs or []
+            ),
             checkpoints=saved.model_copy(update={"resume": [*saved.resume, *(also_resume or [])]}),
             **settings,
         )

@@ -33,13 +33,19 @@ Setup = Annotated[
     field("Set-up", "Shell code that prepares the ranks' environment, such as: source /fsx/env/bin/activate"),
 ]
 # A run's parameters are stored as plain text, so it is the server that must refuse a secret, by this schema.
-_SECRET_NAME = _any_case("SECRET|PASSWORD|(TOKEN|_KEYS?)") + "([^A-Za-z]|$)"
+_SECRET_NAME = _any_case("SECRET|PASSWORD|PASSWD|PASSPHRASE|AUTH_STRING|TOKEN|_KEYS?|APIKEY")
+_HARMLESS_NAME = _any_case(
+    "(^|_)(BOS|EOS|EOD|EOT|PAD|UNK|MASK|CLS|SEP|START|END|STOP|SPECIAL|IMAGE)_TOKEN"
+    "|(^|_)(METRIC|MONITOR|LOSS|SORT|LABEL|TEXT|INPUT|OUTPUT|TARGET|JSON|CACHE|GROUP|PARTITION|PRIMARY)_KEY"
+    "|_(DIR|FOLDER|PATH|FILE|NAME|TYPE|COUNT|LIMIT|SIZE|LENGTH|BUDGET|TTL)$"
+)
+_REFUSED_NAME = {"pattern": f"({_SECRET_NAME})([^A-Za-z]|$)", "not": {"pattern": _HARMLESS_NAME}}
 Variables = Annotated[
     dict[str, str],
     field(
         "Variables",
         'For the ranks, as {"NAME": "value"}. A name that says it is secret is refused: use Secrets.',
-        {"propertyNames": {"pattern": VARIABLE, "not": {"pattern": _SECRET_NAME}}},
+        {"propertyNames": {"pattern": VARIABLE, "not": _REFUSED_NAME}},
     ),
 ]
 Secrets = Annotated[

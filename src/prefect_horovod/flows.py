@@ -13,6 +13,7 @@ from prefect_horovod.prefect_api import is_temporary, some_api
 from prefect_horovod.preflight import Checks
 from prefect_horovod.records.errors import Failure, HorovodError
 from prefect_horovod.records.job import Job
+from prefect_horovod.records.result import Result
 from prefect_horovod.records.run_folder import RunFolder
 from prefect_horovod.recover import Policy
 from prefect_horovod.tasks import preflight, train
@@ -20,16 +21,17 @@ from prefect_horovod.tasks import preflight, train
 
 def run_in_a_flow(
     hosts: Allocation, job: Job, policy: Policy, checks: Checks | None, folder: RunFolder
-) -> None:
+) -> Result:
     """Raises what ended it, once Prefect knows. The job is no flow parameter, since Prefect stores those."""
     endings: list[BaseException] = []
+    results: list[Result] = []
 
     @flow(name="prefect-horovod-run", persist_result=False, retries=0)
     def run(command: list[str], run_dir: str) -> State[Any] | None:
         try:
             if checks:
                 preflight(hosts, job, checks, run_dir=run_dir)
-            train(hosts, job, policy=policy, run_dir=run_dir)
+            results.append(train(hosts, job, policy=policy, run_dir=run_dir))
         except (KeyboardInterrupt, TerminationSignal, Abort):
             endings.append(KeyboardInterrupt())
             return Cancelled(message="cancelled: The command was interrupted.")
@@ -46,6 +48,7 @@ def run_in_a_flow(
     if endings:
         raise endings[0]
     state.result()
+    return results[0]
 
 
 def _quieten_the_engine() -> None:

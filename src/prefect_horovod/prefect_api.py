@@ -5,6 +5,7 @@ Prefect's own temporary server would outlive a launcher that is killed, and die 
 
 import fcntl
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -35,7 +36,9 @@ def some_api() -> Iterator[None]:
             client.hello()
         yield
         return
-    with _temporary_server() as url, temporary_settings({"api.url": url}):
+    # It serves the user's blocks with their secrets, and any user of this machine can reach its port.
+    login = f"launcher:{secrets.token_urlsafe(32)}"
+    with _temporary_server(login) as url, temporary_settings({"api.url": url, "api.auth_string": login}):
         token = is_temporary.set(True)
         try:
             yield
@@ -63,7 +66,7 @@ def _deliver_events() -> None:
 
 
 @contextmanager
-def _temporary_server() -> Iterator[str]:
+def _temporary_server(login: str) -> Iterator[str]:
     """On the user's own database, so that `prefect server start` shows the run later."""
     settings = get_current_settings()
     settings.home.mkdir(parents=True, exist_ok=True)
@@ -72,7 +75,12 @@ def _temporary_server() -> Iterator[str]:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
         server = subprocess.Popen(
             [sys.executable, "-m", __name__, str(listener.fileno())],
-            env={**os.environ, "PREFECT_SERVER_ANALYTICS_ENABLED": "false", "PREFECT_UI_ENABLED": "false"},
+            env={
+                **os.environ,
+                "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+                "PREFECT_SERVER_API_AUTH_STRING": login,
+                "PREFECT_UI_ENABLED": "false",
+            },
             cwd=settings.home,
             stdin=subprocess.PIPE,
             stdout=log,

@@ -2,53 +2,20 @@
 
 import asyncio
 import random
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import pytest
-from support.rig import blame
-from support.server import DIES_WITH_US
+from support.rig import KEY, blame
 
 from prefect_horovod import BadInput
 from prefect_horovod.testing import wait_until
 
-LAUNCHER = Path(__file__).parents[1] / "support/launcher.py"
-KEY = "the-key"
-
-
-@pytest.fixture
-def spawn():
-    started = []
-
-    def start(rig, job):
-        arguments = [LAUNCHER, rig.folder.path, rig.box.ssh.config_file, job.model_dump_json()]
-        started.append(subprocess.Popen([*DIES_WITH_US, sys.executable, *arguments], stderr=subprocess.PIPE))
-        return started[-1]
-
-    yield start
-    for launcher in started:
-        launcher.kill()
-        launcher.communicate()
-
-
-def steps_go_on(rig, count=5):
-    goal = rig.step + count
-    wait_until(lambda: rig.step >= goal, 120, f"step {goal}")
-
-
-def abandon(rig, launcher):
-    steps_go_on(rig)
-    launcher.kill()
-    launcher.wait()
-
 
 @pytest.mark.parametrize("folder", ["run", "another-worker"])
-async def test_a_rerun_attaches_to_the_same_processes_with_no_line_lost_or_doubled(rig, spawn, folder):
+async def test_a_rerun_attaches_to_the_same_processes_with_no_line_lost_or_doubled(rig, folder):
     two = rig()
-    abandon(two, spawn(two, two.job()))
-    steps_go_on(two)
+    two.abandon(two.job())
+    two.wait_for_steps(5)
     two.folder = type(two.folder)(two.folder.path.with_name(folder))
     await two.start(two.job(), key=KEY)
     await two.until(lambda: two.said("attached"), "the attach")
@@ -58,9 +25,9 @@ async def test_a_rerun_attaches_to_the_same_processes_with_no_line_lost_or_doubl
     two.assert_whole_log(1)
 
 
-async def test_a_job_that_finished_unseen_leaves_no_process_and_is_collected(rig, spawn):
+async def test_a_job_that_finished_unseen_leaves_no_process_and_is_collected(rig):
     two = rig()
-    abandon(two, spawn(two, two.job()))
+    two.abandon(two.job())
     (two.shared / "finish").touch()
     two.assert_clean()
     with pytest.raises(BadInput, match="another command"):
@@ -71,27 +38,27 @@ async def test_a_job_that_finished_unseen_leaves_no_process_and_is_collected(rig
     assert [host.run("ls /tmp").stdout for host in two.box.hosts] == ["", ""]
 
 
-async def test_a_rank_that_failed_unseen_is_still_the_culprit(rig, spawn):
+async def test_a_rank_that_failed_unseen_is_still_the_culprit(rig):
     two = rig()
     job = two.job("--fault wait:1:6 --fault raise:1:7")
-    abandon(two, spawn(two, job))
+    two.abandon(job)
     (two.shared / "go-on").touch()
     wait_until(lambda: "ValueError" in two.box["n2"].run("grep -rsh ValueError /tmp", check=False).stdout)
     assert blame((await two.fails(job)).cause) == ("user_code", [1], ["n2"])
 
 
-async def test_with_no_rerun_the_hosts_are_clean_when_the_lease_ends(rig, spawn):
+async def test_with_no_rerun_the_hosts_are_clean_when_the_lease_ends(rig):
     two = rig()
     job = two.job("--fault stubborn:1:1", lease=3, grace=1)
-    abandon(two, spawn(two, job))
+    two.abandon(job)
     two.assert_clean()
     assert "lease" in (await two.fails(job)).cause.summary
 
 
-async def test_a_launcher_that_is_taken_over_leaves_the_job_alone(rig, spawn):
+async def test_a_launcher_that_is_taken_over_leaves_the_job_alone(rig):
     two = rig()
-    first = spawn(two, two.job())
-    steps_go_on(two)
+    first = two.spawn(two.job())
+    two.wait_for_steps(5)
     await two.start(two.job())
     _, said = await asyncio.to_thread(first.communicate, timeout=120)
     assert b"Superseded" in said
@@ -101,10 +68,10 @@ async def test_a_launcher_that_is_taken_over_leaves_the_job_alone(rig, spawn):
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.extended) for n in range(1, 20))])
-async def test_kills_at_random_moments_leave_a_record_that_parses_and_clean_hosts(rig, spawn, seed):
+async def test_kills_at_random_moments_leave_a_record_that_parses_and_clean_hosts(rig, seed):
     two, chance = rig(), random.Random(seed)
     job = two.resumable()
-    launcher = spawn(two, job)
+    launcher = two.spawn(job)
     for victim in chance.sample(["launcher", "agent", "mpirun"] * 2, 6):
         time.sleep(chance.uniform(0, 1.5))
         assert launcher.poll() is None, launcher.stderr.read()
@@ -112,7 +79,7 @@ async def test_kills_at_random_moments_leave_a_record_that_parses_and_clean_host
             launcher.kill()
             launcher.wait()
             assert (found := two.folder.find_result()) is None or found.status == "running"
-            launcher = spawn(two, job)
+            launcher = two.spawn(job)
             continue
         host = two.box["n1"] if victim == "mpirun" else chance.choice(two.box.hosts)
         for process in host.processes():

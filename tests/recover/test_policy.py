@@ -16,6 +16,10 @@ def failed(category, blamed="", ranks=(), on="n1 n2", **fields):
     return Attempt(number=1, hosts=on.split(), cause=cause, started_at=START, **fields)
 
 
+def damaged(step):
+    return failed("checkpoint", resumed_from=step, saved_step=step - 5, checkpoint_fault="damaged")
+
+
 def decision(*attempts, resumable=True, spares=True, jitter=1, **policy):
     return decide(attempts, Policy(**policy), resumable=resumable, spares=spares, jitter=jitter)
 
@@ -47,7 +51,24 @@ def test_the_script_gets_a_second_chance_and_a_third_only_after_a_new_checkpoint
 
 def test_only_a_checkpoint_that_we_chose_leads_to_the_one_before():
     assert decision(failed("checkpoint")).action == "stop"
-    assert "before step 10" in decision(failed("checkpoint", resumed_from=10)).reason
+    assert "the same checkpoint" in decision(failed("checkpoint", resumed_from=10)).reason
+    assert "before step 10" in decision(damaged(10)).reason
+
+
+def test_only_a_checkpoint_beyond_all_before_it_allows_another_fall_back():
+    rewritten, further = (failed("crash", resumed_from=5, saved_step=step) for step in (10, 15))
+    assert decision(damaged(10), damaged(5)).action == "stop"
+    assert decision(damaged(10), damaged(5), fallbacks=2).action == "retry"
+    assert decision(damaged(10), rewritten, damaged(10), retries=9).action == "stop"
+    assert decision(damaged(10), further, damaged(15), retries=9).action == "retry"
+
+
+def test_resuming_an_unfinished_job_costs_no_retry():
+    slices = [failed("unfinished", resumed_from=step, saved_step=step + 5) for step in (0, 5)]
+    crash = failed("crash", resumed_from=10, saved_step=10)
+    assert decision(*slices, retries=0).action == "retry"
+    assert [decision(*slices, *[crash] * count, retries=1).action for count in (1, 2)] == ["retry", "stop"]
+    assert decision(*slices, failed("unfinished", resumed_from=10, saved_step=10)).action == "stop"
 
 
 def test_a_job_that_cannot_resume_is_retried_only_on_request():
@@ -105,7 +126,10 @@ failures = st.builds(
 @given(st.lists(failures, min_size=1, max_size=12), st.integers(0, 4), st.integers(1, 12), st.booleans())
 def test_any_history_stays_within_the_budget_and_swaps_only_culprits(history, retries, most, spares):
     chosen = decision(*history, retries=retries, max_attempts=most, spares=spares, jitter=None)
-    fruitless = len(history) > retries and not any(each.saved_anew for each in history[::-1][:retries])
+    # The newest checkpoint that the folder had ever held before the last `retries` attempts, and now.
+    earlier = history[: len(history) - max(retries, 1)]
+    before = max((step or 0 for each in earlier for step in (each.resumed_from, each.saved_step)), default=0)
+    fruitless = len(history) > retries and all((each.saved_step or 0) <= before for each in history)
     if fruitless or len(history) >= most:
         assert chosen.action == "stop"
     assert set(chosen.hosts) <= set(history[-1].cause.hosts)

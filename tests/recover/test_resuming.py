@@ -7,12 +7,6 @@ from support.rig import blame
 from prefect_horovod import Checks, PreflightFailed, TrainingFailed
 
 
-def save(rig, step, content=None):
-    file = rig.shared / "saved" / f"model-{step}.pt"
-    file.write_bytes(pickle.dumps({"step": step}) if content is None else content)
-    return file
-
-
 async def test_a_job_goes_on_from_its_checkpoint_for_as_long_as_it_gains_ground(rig):
     two = rig()
     job = two.resumable("--steps 20 --fault kill:1:8:1 --fault raise:0:13:2")
@@ -43,7 +37,7 @@ async def test_a_missing_module_stops_after_one(rig):
 
 async def test_bad_checkpoints_are_passed_over_and_left_as_they_are(rig):
     two = rig()
-    files = [save(two, 50), save(two, 60, pickle.dumps({"step": 60})[:-3]), save(two, 70, b"")]
+    files = [two.save(50), two.save(60, pickle.dumps({"step": 60})[:-3]), two.save(70, b"")]
     before = [(file.read_bytes(), os.stat(file).st_mtime_ns) for file in files]
     first, second = (await two.run(two.resumable("--steps 53", adopt=True))).attempts
     assert (first.resumed_from, first.cause.category, second.resumed_from) == (60, "checkpoint", 50)
@@ -53,7 +47,7 @@ async def test_bad_checkpoints_are_passed_over_and_left_as_they_are(rig):
 
 async def test_with_no_checkpoint_that_loads_it_does_not_go_back_to_step_0(rig):
     two = rig()
-    save(two, 50, b"\x80\x04junk")
+    two.save(50, b"\x80\x04junk")
     result = await two.fails(two.resumable(adopt=True))
     assert (result.cause.category, two.step) == ("checkpoint", 0)
     assert "won't go back to step 0" in result.cause.summary

@@ -81,8 +81,9 @@ async def test_with_a_pattern_other_output_is_no_progress(rig):
     assert (await rig().fails(chatter)).cause.category == "hang"
 
 
-async def test_an_odd_gap_is_warned_of_with_stacks_and_warn_only_kills_nothing(rig):
+async def test_an_odd_gap_is_warned_of_with_py_spys_stacks_and_warn_only_kills_nothing(rig):
     two = rig()
+    two.box.copy(shutil.which("py-spy", path=sysconfig.get_path("scripts")), "/usr/local/bin/py-spy")
     await two.start(two.job("--fault wait:1:80", hang_timeout=12, warn_only=True))
     await two.until(lambda: two.said("hang"), "the hang to be reported")
     assert "Rank 1 on n2 is stuck in next_batch" in two.said("hang")[0]

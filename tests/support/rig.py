@@ -1,10 +1,14 @@
 """Runs trainer.py on sandbox hosts, and looks at what came of it."""
 
 import asyncio
+import pickle
+import subprocess
+import sys
 import time
 from pathlib import Path
 
 import pytest
+from support.server import DIES_WITH_US
 
 from prefect_horovod import Checkpoints, Job, Policy, Progress, TrainingFailed, provision, run_job
 from prefect_horovod.records.events import Observer
@@ -12,6 +16,9 @@ from prefect_horovod.records.run_folder import RunFolder
 from prefect_horovod.testing import wait_until
 
 TRAINER = Path(__file__).with_name("trainer.py")
+LAUNCHER = Path(__file__).with_name("launcher.py")
+KEY = "the-key"
+"""That of a job that `spawn` starts."""
 STEP_AND_LOSS = r"step (?P<step>\d+) loss (?P<loss>\S+)"
 PATIENCE = 120
 
@@ -22,6 +29,7 @@ class Rig(Observer):
         self.shared, self.ssh = box.shared, box.ssh
         self.events = []
         self.task = None
+        self.launchers = []
         (self.shared / "saved").mkdir(exist_ok=True)
         box.copy(TRAINER, "trainer.py")
 
@@ -37,20 +45,51 @@ class Rig(Observer):
     def job(self, arguments="", **settings):
         return Job(self.command(arguments), **settings)
 
-    def resumable(self, arguments="", adopt=False, **settings):
+    def resumable(self, arguments="", adopt=False, pattern="model-{step}.pt", **settings):
         """It saves every fifth step."""
         saved = Checkpoints(
             folder=str(self.shared / "saved"),
-            pattern="model-{step}.pt",
+            pattern=pattern,
             resume=["--load", "{path}"],
             adopt=adopt,
         )
-        return self.job(
-            f"--save-every 5 {arguments}",
-            checkpoints=saved,
-            progress=Progress(pattern=STEP_AND_LOSS),
-            **settings,
-        )
+        settings = {"checkpoints": saved, "progress": Progress(pattern=STEP_AND_LOSS), **settings}
+        return self.job(f"--save-every 5 {arguments}", **settings)
+
+    def save(self, step, content=None):
+        """A checkpoint, as the trainer saves it."""
+        file = self.shared / "saved" / f"model-{step}.pt"
+        file.write_bytes(pickle.dumps({"step": step}) if content is None else content)
+        return file
+
+    def saved(self):
+        """The content and time of each file in the checkpoint folder, but for hidden ones."""
+        files = (self.shared / "saved").glob("[!.]*")
+        return {file.name: (file.read_bytes(), file.stat().st_mtime_ns) for file in files}
+
+    def spawn(self, job):
+        """A launcher on n1 and n2, in a process that can be killed."""
+        arguments = [LAUNCHER, self.folder.path, self.box.ssh.config_file, job.model_dump_json()]
+        launcher = subprocess.Popen([*DIES_WITH_US, sys.executable, *arguments], stderr=subprocess.PIPE)
+        self.launchers.append(launcher)
+        return launcher
+
+    def abandon(self, job):
+        """Start it, and kill its launcher."""
+        launcher = self.spawn(job)
+        self.wait_for_steps(5)
+        launcher.kill()
+        launcher.wait()
+
+    def wait_for_steps(self, count):
+        """Like `steps_go_on`, with no launcher in this process."""
+        goal = self.step + count
+        wait_until(lambda: self.step >= goal, PATIENCE, f"step {goal}")
+
+    def cut_ssh(self, *names):
+        for name in names:
+            self.box[name].stop_sshd()
+            self.box[name].drop_ssh_connections()
 
     async def run(self, job, hosts="n1,n2", spares=None, checks=None, run_dir=None, key=None, **policy):
         allocation = await provision(hosts, ssh=self.ssh, spares=spares)
@@ -82,6 +121,11 @@ class Rig(Observer):
             assert not self.task.done(), f"the run ended before {what}: {self.task.result()}"
             assert time.monotonic() < deadline, f"waited in vain for {what}; events: {self.events}"
             await asyncio.sleep(0.05)
+
+    async def for_seconds(self, seconds):
+        """Only for outlasting a time limit. The run mustn't end meanwhile."""
+        until = time.monotonic() + seconds
+        await self.until(lambda: time.monotonic() >= until, f"{seconds} s had passed")
 
     async def steps_go_on(self, count):
         goal = self.step + count
@@ -124,6 +168,9 @@ async def rig(sandbox, mpi_python, tmp_path, monkeypatch):
 
     yield make
     for each in made:
+        for launcher in each.launchers:
+            launcher.kill()
+            launcher.communicate()
         if each.task:
             each.task.cancel()
             await asyncio.gather(each.task, return_exceptions=True)

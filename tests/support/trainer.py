@@ -1,6 +1,7 @@
 """An mpi4py job that steps until it is told to finish, and suffers the faults that it is given.
 
-A fault is KIND:RANK:STEP[:ATTEMPTS], where RANK is a number, `all` or a host's name.
+A fault is KIND:RANK:STEP[:ATTEMPTS], where RANK is a number, `all` or a host's name. Step 0 is
+the loading of a checkpoint.
 """
 
 import argparse
@@ -24,6 +25,8 @@ parser.add_argument("--fault", action="append", default=[])
 parser.add_argument("--log", choices=["all", "first", "file", "none"], default="all")
 parser.add_argument("--save-every", type=int, default=0)
 parser.add_argument("--load")
+parser.add_argument("--log-every", type=int, default=1)
+parser.add_argument("--leave-after", type=int, help="steps of this attempt, after which it exits with 0")
 options = parser.parse_args()
 world, attempt = MPI.COMM_WORLD, os.environ.get("PREFECT_HOROVOD_ATTEMPT", "1")
 log = open(options.folder / f"log.{world.rank}", "a", buffering=1) if options.log == "file" else sys.stdout  # noqa: SIM115
@@ -63,6 +66,12 @@ def next_batch(fault):
         os._exit(0)
     elif fault == "gpu":
         raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+    elif fault == "old-driver":
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 11040).")
+    elif fault == "no-gpu":
+        raise RuntimeError("No CUDA GPUs are available")
+    elif fault == "gpu-busy":
+        raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
     elif fault == "oom":
         raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
     elif fault == "import":
@@ -94,20 +103,33 @@ def faults_at(step):
             yield kind
 
 
+def load_checkpoint(path):
+    for fault in faults_at(0):
+        if fault == "denied":
+            raise PermissionError(13, "Permission denied", path)
+        if fault == "cache":
+            pickle.loads(b"")
+        if fault == "keys":
+            raise RuntimeError("Error(s) in loading state_dict for Net: Missing key(s) in state_dict: 'a'")
+    with open(path, "rb") as file:
+        return pickle.load(file)["step"]
+
+
 def main():
     step = 0
     if options.load:
-        with open(options.load, "rb") as file:
-            step = pickle.load(file)["step"]
+        step = load_checkpoint(options.load)
+    last = min(options.steps, step + (options.leave_after or options.steps))
     with open(options.folder / f"pids.{world.rank}", "a") as pids:
         pids.write(f"{os.getpid()}\n")
-    while step < options.steps and not anyone((options.folder / "finish").exists()):
+    while step < last and not anyone((options.folder / "finish").exists()):
         step += 1
         for fault in faults_at(step):
             next_batch(fault)
         time.sleep(0.04)
         anyone(False)
-        if options.log != "none" and (world.rank == 0 or options.log != "first"):
+        logs = options.log != "none" and (world.rank == 0 or options.log != "first")
+        if logs and step % options.log_every == 0:
             print(f"step {step} loss {loss:.4f}", file=log)
         if world.rank == 0:
             (options.folder / "step.new").write_text(str(step))

@@ -26,13 +26,18 @@ _LONGEST_BETWEEN_SEARCHES = 15
 _NOT_THE_JOBS = ("/dev/", "/proc/", "/sys/", "/memfd:")
 # Weights & Biases records system metrics all through a hang.
 _ALWAYS_GROWING = "/wandb/"
+# More than this without a line's end is data, and not dots or a bar.
+_LONGEST_UNFINISHED_BYTES = 256
+_DATA_FILES = (".bin", ".ckpt", ".h5", ".npy", ".npz", ".params", ".pkl", ".pt", ".pth", ".safetensors")
 
 
 class Activity:
     def __init__(self, attempt: AttemptFolder, environment: Optional[Environment]) -> None:
         self.scripts: Dict[str, Process] = {}
         self._attempt = attempt
-        self._follower = Follower(attempt, environment) if environment and attempt.plan.get("files") else None
+        self._follower: Optional[Follower] = None
+        if environment and environment.knows_all_secrets and attempt.plan.get("files"):
+            self._follower = Follower(attempt, environment)
         self._files: Dict[str, Tuple[str, int]] = {}  # By path: the rank that writes it, and its size.
         self._growth: Dict[str, Dict[str, Any]] = {}
         self._wanted_until = 0.0
@@ -116,12 +121,13 @@ def _written_by(pid: int) -> List[str]:
 
 
 def _added_text(path: str, old_size: int, size: int) -> Optional[str]:
-    """None for what isn't lines of text, such as a checkpoint."""
+    """None for what isn't text, such as a checkpoint."""
     start = max(0, old_size, size - _SAMPLE)
     with open(path, "rb") as file:
         file.seek(start)
         added = file.read(size - start)
     text = added.decode("utf-8", "replace")
-    if b"\0" in added or text.count("\ufffd") > 3 or not ("\n" in text or "\r" in text):
+    is_data = path.endswith(_DATA_FILES) or len(added) > _LONGEST_UNFINISHED_BYTES
+    if b"\0" in added or text.count("\ufffd") > 3 or (is_data and not ("\n" in text or "\r" in text)):
         return None
     return text if start <= max(0, old_size) else text.partition("\n")[2] or text

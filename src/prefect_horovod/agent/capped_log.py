@@ -34,6 +34,10 @@ class CappedLog:
     def end(self) -> int:
         return max((end for _, end in self.pieces()), default=0)
 
+    def is_lost(self) -> bool:
+        """Whether the file that is being written has been deleted."""
+        return self._piece is not None and not os.path.exists(self._file(self._piece[0]))
+
     def write(self, offset: int, data: bytes) -> None:
         """Writing the same bytes at the same offset again changes nothing. Raises OSError on a full disk."""
         rest = memoryview(data)
@@ -43,7 +47,8 @@ class CappedLog:
                 start = end = offset
                 self._make_room()
             self._piece = (start, end)
-            descriptor = os.open(self._file(start), os.O_WRONLY | os.O_CREAT, self._mode)
+            # To make a deleted file again would put zeros in the place of its bytes.
+            descriptor = os.open(self._file(start), os.O_WRONLY | os.O_CREAT * (start == end), self._mode)
             try:
                 written = os.pwrite(descriptor, rest[: self._limit(start) - offset], offset - start)
             finally:

@@ -24,12 +24,15 @@ class Cell:
             os.close(descriptor)
 
     def write(self, value: Dict[str, Any]) -> None:
-        text = json.dumps(value).encode()
-        descriptor = os.open(self.path, os.O_WRONLY)
+        descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o600)
         try:
-            os.pwrite(descriptor, b"%08x%s\n" % (crc32(text), text), 0)
+            os.pwrite(descriptor, _line(value), 0)
         finally:
             os.close(descriptor)
+
+    def content(self, value: Dict[str, Any]) -> bytes:
+        """The whole file, with that value in it."""
+        return _line(value).ljust(self._size, b"\0")
 
     def read(self) -> Dict[str, Any]:
         """The last value written, or {} if there is none."""
@@ -45,3 +48,8 @@ class Cell:
                 break
             time.sleep(0.001)  # We read it in the middle of a write.
         return dict(self._value)
+
+
+def _line(value: Dict[str, Any]) -> bytes:
+    text = json.dumps(value).encode()
+    return b"%08x%s\n" % (crc32(text), text)

@@ -8,11 +8,13 @@ import time
 from contextlib import contextmanager, suppress
 from typing import Any, Dict, Iterator, List, Optional
 
-from . import processes
+from . import processes, stop
 from .refusal import Refusal
 from .session import Session
-from .state import JobFolder, list_folder, private_folder, read_json, replace_file
+from .state import JobFolder, find_job, job_folders, private_folder, read_json, remove_tree, replace_file
 
+# The key of a preflight's trial launch starts with this, and then with the key of the job that it is for.
+TRIAL_PREFIX = "trial-"
 # How long the record of a job that ended unseen waits for a launcher to collect it.
 KEEP_UNCOLLECTED = 14 * 24 * 3600
 
@@ -20,8 +22,8 @@ KEEP_UNCOLLECTED = 14 * 24 * 3600
 def jobs(session: Session) -> List[Dict[str, Any]]:
     """Every job that this user has on the host. `live` ones have processes or a launcher."""
     described = []
-    for job in _job_folders(session):
-        claim, running = job.claim.read(), _is_running(job)
+    for job in job_folders(session.state_dir):
+        claim, running = job.claim.read(), job.is_running()
         if claim:
             described.append(
                 {
@@ -36,14 +38,25 @@ def jobs(session: Session) -> List[Dict[str, Any]]:
     return described
 
 
-def refuse_if_busy(session: Session, key: str) -> None:
-    for other in jobs(session):
-        if other["live"] and other["key"] != key:
+def other_jobs(session: Session, key: Optional[str]) -> List[Dict[str, Any]]:
+    """The live jobs besides `key`. A trial launch that nobody waits for any more is ended here."""
+    for job in job_folders(session.state_dir):
+        is_trial = job.key.startswith(TRIAL_PREFIX) and job.key != key and job.attempts()
+        is_spent = is_trial and (job.key.startswith(f"{TRIAL_PREFIX}{key}-") or not _has_launcher(job))
+        if is_spent and not stop.sweep(job):
+            remove_tree(job.path)
+    return [job for job in jobs(session) if job["live"] and job["key"] != key]
+
+
+def refuse_if_busy(session: Session, key: Optional[str], running_only: bool = False) -> None:
+    for other in other_jobs(session, key):
+        if other["running"] or not running_only:
             raise Refusal("busy", f"{other['label']} (job {other['key']})")
 
 
 def recall(session: Session, key: str) -> Any:
-    return read_json(folder_of(session, key).memo)
+    job = find_job(session.state_dir, key)
+    return read_json(job.memo) if job else None
 
 
 def remember(session: Session, key: str, memo: Any) -> None:
@@ -59,80 +72,73 @@ def claim(
     lease: float,
     share: bool,
     ends_in: Optional[float] = None,
+    again: bool = False,
 ) -> None:
-    """Take command. A launcher needs a higher number than the last, unless it is that one, reconnecting."""
+    """Take command. A launcher needs a higher number than the last, unless it is that one, reconnecting.
+
+    `again` says that this launcher has had command here since the host last started.
+    """
+    if again and key not in session.jobs:
+        _refuse_if_collected(session, key)
     with _one_at_a_time(session):
-        job = folder_of(session, key)
+        job = JobFolder(os.path.join(private_folder(session.state_dir, create=True), key))
         last = job.claim.read()
         if last and (owner < last["owner"] or (owner == last["owner"] and launcher != last["launcher"])):
             raise Refusal("superseded", f"{last['launcher']} has taken the job over")
-        if not share and not _is_running(job):
+        if not share and not job.is_running():
             refuse_if_busy(session, key)
         os.makedirs(job.path, 0o700, exist_ok=True)
         for cell in (job.claim, job.lease, job.ending):
             cell.reserve()
-        job.claim.write(
-            {
-                "owner": owner,
-                "launcher": launcher,
-                "label": label[:500],
-                "lease": lease,
-                "agent": os.getpid(),
-                "agent_born": processes.identify(os.getpid())[1],
-                "boot": processes.boot_mark(),
-                "latest": None if ends_in is None else time.monotonic() + ends_in,
-            }
-        )
+        job.claimed = {
+            "owner": owner,
+            "launcher": launcher,
+            "label": label[:500],
+            "lease": lease,
+            "agent": os.getpid(),
+            "agent_born": processes.identify(os.getpid())[1],
+            "boot": processes.boot_mark(),
+            "latest": None if ends_in is None else time.monotonic() + ends_in,
+        }
+        job.claim.write(job.claimed)
         job.renew()
         job.presence = os.open(job.claim.path, os.O_RDONLY)
         fcntl.flock(job.presence, fcntl.LOCK_SH)
-        _let_go(session.jobs.get(key))
+        if key in session.jobs:
+            session.jobs[key].let_go()
         session.jobs[key] = job
         _remove_forgotten(session)
-        if last and launcher == last["launcher"] and last["boot"] == processes.boot_mark():
-            _hang_up(last["agent"], last["agent_born"])
+        if last and last["boot"] == processes.boot_mark():
+            _release_agent(last["agent"], last["agent_born"], hang_up=launcher == last["launcher"])
 
 
-def _hang_up(pid: int, born: int) -> None:
-    """The agent of a connection that died unheard would linger for minutes."""
+def _refuse_if_collected(session: Session, key: str) -> None:
+    """A job that has left nothing here was seen through by another launcher, and mustn't start again."""
+    if not find_job(session.state_dir, key) and not JobFolder(key).has_processes():
+        raise Refusal(
+            "superseded",
+            "another launcher has seen the job to its end meanwhile, or it ended and its files were deleted",
+        )
+
+
+def _release_agent(pid: int, born: int, hang_up: bool) -> None:
+    """The agent of a connection that died unheard would linger for minutes, and a stopped one for good."""
     agent = processes.look_up(pid, born)
     if agent and pid != os.getpid():
-        processes.send(agent, signal.SIGHUP)
+        if hang_up:
+            processes.send(agent, signal.SIGHUP)
+        processes.send(agent, signal.SIGCONT)
 
 
 def finish(session: Session, key: str) -> None:
     """Remove all that is left of a job whose record the launcher now has."""
     job = session.job(key)
     with _one_at_a_time(session):
-        _let_go(session.jobs.pop(key))
-        if not _is_running(job):
+        session.jobs.pop(key).let_go()
+        if not job.is_running():
             remove_tree(job.path)
         with suppress(OSError):
             os.rmdir(os.path.dirname(job.path))
-
-
-def folder_of(session: Session, key: str) -> JobFolder:
-    return JobFolder(os.path.join(private_folder(session.state_dir, create=False), key))
-
-
-def remove_tree(path: str) -> None:
-    if os.path.islink(path):  # Anyone can make one in /dev/shm.
-        return
-    for folder, subfolders, files in os.walk(path, topdown=False):
-        for name in files + subfolders:
-            with suppress(OSError):
-                os.unlink(os.path.join(folder, name))  # Subfolders are gone by now, unless they are links.
-        with suppress(OSError):
-            os.rmdir(folder)
-
-
-def _job_folders(session: Session) -> List[JobFolder]:
-    folder = private_folder(session.state_dir, create=False)
-    return [JobFolder(os.path.join(folder, name)) for name in list_folder(folder)]
-
-
-def _is_running(job: JobFolder) -> bool:
-    return any(attempt.wrapper(name) for attempt in job.attempts() for name in attempt.names())
 
 
 def _has_launcher(job: JobFolder) -> bool:
@@ -144,16 +150,10 @@ def _has_launcher(job: JobFolder) -> bool:
     return False
 
 
-def _let_go(job: Optional[JobFolder]) -> None:
-    if job and job.presence is not None:
-        os.close(job.presence)
-        job.presence = None
-
-
 def _remove_forgotten(session: Session) -> None:
-    for job in _job_folders(session):
+    for job in job_folders(session.state_dir):
         with suppress(OSError):
-            if time.time() - os.stat(job.lease.path).st_mtime > KEEP_UNCOLLECTED and not _is_running(job):
+            if time.time() - os.stat(job.lease.path).st_mtime > KEEP_UNCOLLECTED and not job.is_running():
                 remove_tree(job.path)
 
 

@@ -4,11 +4,12 @@ import os
 import re
 import resource
 import sys
-from typing import Dict, List, Optional, Tuple
+from typing import Dict, List, Optional, Sequence, Tuple
 
-from .masking import mask, secret_values
-from .processes import own_environment, parse_environment
+from .masking import mask
+from .processes import look_up, own_environment, parse_environment, read_bytes
 from .refusal import Refusal
+from .secret_names import secret_values
 from .session import Session
 
 SETUP_TIMEOUT = 120
@@ -30,15 +31,22 @@ _LIMITS = {
 
 
 class Environment:
-    def __init__(self, variables: Dict[str, str], workdir: str, secret_names: List[str]) -> None:
-        self.variables = variables
-        self.workdir = workdir
+    def __init__(
+        self, variables: Dict[str, str], workdir: str, secret_names: List[str], plain_names: Sequence[str]
+    ) -> None:
+        self.workdir = os.path.abspath(os.path.expanduser(workdir))
+        self.variables = dict(own_environment(), PWD=self.workdir)
+        self.variables.update({key: native(value) for key, value in variables.items()})
         self.secret_names = secret_names
+        self.plain_names = list(plain_names)
+        self.is_set_up = False
+        self.has_secrets_from_setup = False
+        self.knows_all_secrets = True
         self.umask: Optional[int] = None
         self.limits = {limit: resource.getrlimit(limit) for limit in _LIMITS.values()}
 
     def secrets(self) -> List[str]:
-        return secret_values(self.variables, self.secret_names)
+        return secret_values(self.variables, self.secret_names, self.plain_names)
 
     def mask(self, text: str) -> str:
         return mask(text, self.secrets())
@@ -67,17 +75,44 @@ def prepare(
     secret_names: List[str],
     workdir: Optional[str],
     setup: Optional[str],
-) -> str:
-    """Work it out, keep it as `session.environments[name]`, and return its working directory."""
-    workdir = os.path.abspath(os.path.expanduser(workdir or "~"))
-    if not os.path.isdir(workdir):
-        raise Refusal("workdir", f"the working directory {workdir} doesn't exist")
-    environment = Environment(dict(own_environment(), PWD=workdir), workdir, secret_names)
-    environment.variables.update({key: native(value) for key, value in variables.items()})
+    plain_names: Sequence[str] = (),
+    key: Optional[str] = None,
+    share: bool = False,
+) -> None:
+    """Work it out, and keep it as `session.environments[name]`."""
+    environment = Environment(variables, workdir or "~", secret_names, plain_names)
+    if not os.path.isdir(environment.workdir):
+        raise Refusal("workdir", f"the working directory {environment.workdir} doesn't exist")
     if setup:
+        if not share:  # It may clear a folder, or install a package, that a running job needs.
+            from .custody import refuse_if_busy
+
+            refuse_if_busy(session, key, running_only=True)
+        given = set(environment.secrets())
         _run_setup(session, environment, native(setup))
+        environment.has_secrets_from_setup = not given.issuperset(environment.secrets())
+    environment.is_set_up = True
     session.environments[name] = environment
-    return environment.workdir
+
+
+def recall(
+    session: Session,
+    name: str,
+    variables: Dict[str, str],
+    secret_names: List[str],
+    workdir: Optional[str],
+    plain_names: Sequence[str],
+) -> None:
+    """Like `prepare`, for the claimed job `name`. What its set-up made is read from what it has started."""
+    environment = Environment(variables, workdir or "~", secret_names, plain_names)
+    for attempt in session.job(name).attempts()[-1:]:
+        states = (attempt.state(each).read() for each in ("mpirun", "daemon") if attempt.wrapper(each))
+        started = (look_up(*state["child"]) for state in states)
+        dump = b"".join(read_bytes(f"/proc/{process.pid}/environ") for process in started if process)
+        environment.variables.update(parse_environment(dump))
+        environment.workdir = attempt.plan.get("workdir", environment.workdir)
+        environment.knows_all_secrets = bool(dump) or not attempt.plan.get("has_secrets_from_setup")
+    session.environments[name] = environment
 
 
 def native(text: str) -> str:

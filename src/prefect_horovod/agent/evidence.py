@@ -9,12 +9,12 @@ from .session import Session
 from .watch import watcher_of
 
 
-def gather(session: Session, key: str, number: int, tail_size: int) -> Dict[str, Any]:
+def gather(session: Session, key: str, number: int, tail_size: int, may_signal: bool) -> Dict[str, Any]:
     watcher = watcher_of(session, key, number)
     attempt = watcher.attempt
     if not attempt.plan:
         return {"report": watcher.report(), "now": time.monotonic()}
-    taken = stacks.take(session, attempt)
+    taken = stacks.take(session, attempt, may_signal)
     report = watcher.report()
     for state in report["states"].values():
         for kind in ("raised", "exiting", "exiting_with"):

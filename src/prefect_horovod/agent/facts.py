@@ -53,7 +53,7 @@ def gather(
         folders["checkpoints"] = environment.path(native(checkpoints))
     work: Dict[str, Callable[[], Any]] = {
         "names": _own_address,
-        "busy": lambda: [job for job in custody.jobs(session) if job["live"] and job["key"] != key],
+        "busy": lambda: custody.other_jobs(session, key),
         "programs": lambda: _programs(session, environment, command),
         "limits": lambda: resources.limits(environment),
         "shm": lambda: storage.room("/dev/shm"),

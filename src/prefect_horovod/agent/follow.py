@@ -30,10 +30,11 @@ class Follower:
         self._attempt = attempt
         self._environment = environment
         self._copying = threading.Lock()
+        self._places: Dict[str, Dict[str, int]] = {}  # In case their file is deleted.
 
     def copy(self, last: bool = False) -> None:
         with self._copying:
-            places = self._attempt.followed.read()
+            places = self._places = self._attempt.followed.read() or self._places
             for path in _matching(self._attempt, self._environment):
                 place = places.setdefault(path, {"read": 0, "copied": 0, "before": 0})
                 with suppress(OSError):

@@ -10,14 +10,13 @@ from contextlib import suppress
 from typing import Any, Dict, List
 
 from . import kernel, stop
-from .checkpoints import keep_marking
-from .custody import remove_tree
+from .checkpoints import Marker
 from .environment import Environment, native
 from .processes import boot_mark
 from .rank import FOLDER_VARIABLE, saved_variables
 from .refusal import Refusal
 from .session import Session
-from .state import JOB_VARIABLE, AttemptFolder, JobFolder, replace_file
+from .state import JOB_VARIABLE, AttemptFolder, JobFolder, remove_tree, replace_file
 from .wrapper import Wrapper
 
 # Paths differ between hosts, but mpirun has one command for all, so each daemon's environment holds them.
@@ -28,12 +27,15 @@ _starting = threading.Lock()
 
 def prepare(session: Session, key: str, number: int, plan: Dict[str, Any], blob: bytes) -> Dict[str, str]:
     """`blob` has the files that mpirun and the ranks run. Returns the paths that mpirun must be told."""
-    job, environment = session.job(key), session.environments[key]
+    job, environment = session.job(key), _environment(session, key)
+    if job.ending.read().get("reason") == "cancelled":
+        raise Refusal("cancelled", "the job was stopped by its key")
     if stop.sweep(job):
         raise Refusal("leftovers", "processes of an earlier attempt can't be killed")
     for earlier in job.attempts():
         remove_tree(earlier.path)
-    job.ending.write({})
+    if job.ending.read().get("reason") == "lease_ended":
+        job.ending.write({})
     _install(job, marshal.loads(blob))
     attempt = job.attempt(number)
     for folder in (attempt.path, attempt.stacks, attempt.relay, attempt.scratch):
@@ -47,6 +49,9 @@ def prepare(session: Session, key: str, number: int, plan: Dict[str, Any], blob:
         command=[native(argument) for argument in plan["command"]],
         workdir=environment.workdir,
         secret_names=environment.secret_names,
+        plain_names=environment.plain_names,
+        has_secrets_from_setup=environment.has_secrets_from_setup,
+        file_time=os.stat(attempt.path).st_mtime,
         boot=boot_mark(),
         began=time.monotonic(),
         oom_kills=kernel.oom_kills(),
@@ -67,14 +72,16 @@ def start_mpirun(
     session: Session, key: str, number: int, argv: List[str], hostfile: str, unset: List[str]
 ) -> None:
     attempt = session.job(key).attempt(number)
-    replace_file(os.path.join(attempt.path, "hostfile"), hostfile.encode())
-    _start(attempt, "mpirun", [native(argument) for argument in argv], session.environments[key], unset)
+    if _is_due(attempt, "mpirun"):
+        replace_file(os.path.join(attempt.path, "hostfile"), hostfile.encode())
+        _start(attempt, "mpirun", [native(argument) for argument in argv], _environment(session, key), unset)
 
 
 def start_daemon(session: Session, key: str, number: int, command: str, unset: List[str]) -> None:
     """`command` is the shell command that mpirun gave to what it took for ssh."""
     attempt = session.job(key).attempt(number)
-    _start(attempt, "daemon", ["/bin/sh", "-c", native(command)], session.environments[key], unset)
+    if _is_due(attempt, "daemon"):
+        _start(attempt, "daemon", ["/bin/sh", "-c", native(command)], _environment(session, key), unset)
 
 
 def release_relays(session: Session, key: str, number: int) -> None:
@@ -82,6 +89,20 @@ def release_relays(session: Session, key: str, number: int) -> None:
     gate = session.job(key).attempt(number).relay_gate
     with open(gate, "r+b", buffering=0):
         replace_file(gate, b"")
+
+
+def _environment(session: Session, key: str) -> Environment:
+    environment = session.environments.get(key)
+    if not environment or not environment.is_set_up:
+        raise Refusal("unprepared", "this connection hasn't prepared the job's environment")
+    return environment
+
+
+def _is_due(attempt: AttemptFolder, name: str) -> bool:
+    """Whether it is known not to have started. A request is repeated after a lost answer, or an attach."""
+    state = attempt.state(name)
+    is_laid_out = attempt.is_from_this_boot() and os.path.exists(state.path)
+    return is_laid_out and not state.read() and not attempt.phase.read()
 
 
 def _install(job: JobFolder, files: Dict[str, bytes]) -> None:
@@ -109,19 +130,21 @@ def _start(
         }
     )
     with _starting:
-        # A request is repeated when its answer was lost with the connection.
-        if attempt.state(name).read() or attempt.phase.read():
+        if not _is_due(attempt, name):
             return
         reading, writing = os.pipe()
-        middle = os.fork()
-        if not middle:
-            _detach_and_wrap(attempt, name, argv, env, environment, writing)
-        os.close(writing)
-        os.waitpid(middle, 0)
         with open(reading, "rb") as report:
-            problem = report.read()
+            try:
+                middle = os.fork()
+                if not middle:
+                    _detach_and_wrap(attempt, name, argv, env, environment, writing)
+            finally:
+                os.close(writing)
+            os.waitpid(middle, 0)
+            number, _, problem = report.read().decode().partition(" ")
     if problem:
-        raise Refusal("start", f"can't start {name}: {environment.mask(problem.decode())}")
+        message = f"can't start {name}: {environment.mask(problem)}"
+        raise OSError(int(number), message) if number.isdigit() else Refusal("start", message)
 
 
 def _detach_and_wrap(
@@ -147,13 +170,18 @@ def _detach_and_wrap(
             wrapper = Wrapper(attempt, name, environment.secrets())
             wrapper.start(argv, env)
         except Exception as error:
-            os.write(report, ascii(error).encode())
+            os.write(report, f"{getattr(error, 'errno', None)} {error!a}".encode())
             return
         os.close(report)
-        if name == "mpirun" and attempt.plan["checkpoint_folder"]:
-            folder = environment.path(attempt.plan["checkpoint_folder"])
-            threading.Thread(target=keep_marking, args=(folder, attempt.job.key), daemon=True).start()
-        wrapper.wait()
+        folder, launch = attempt.plan["checkpoint_folder"], attempt.plan["launch_id"]
+        marker = Marker(environment.path(native(folder)), attempt.job.key) if folder else None
+        if marker:
+            arguments = (launch, name == "mpirun", lambda: stop.freeze(attempt.job))
+            with suppress(RuntimeError):  # No thread is to be had, and the job needs its wrapper more.
+                threading.Thread(target=marker.keep, args=arguments, daemon=True).start()
+        if wrapper.wait() == 0 and marker and name == "mpirun":
+            with suppress(OSError):
+                marker.amend(launch=launch, finished=launch)
         stop.remove_temporary_files(attempt)
     finally:
         os._exit(0)

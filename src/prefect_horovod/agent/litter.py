@@ -24,6 +24,6 @@ def remove_litter(attempt: AttemptFolder) -> None:
 def _may_be_ours(path: str, attempt: AttemptFolder) -> bool:
     try:
         found = os.lstat(path)
-        return found.st_uid == os.getuid() and found.st_mtime >= os.stat(attempt.plan_file).st_mtime
-    except OSError:
+        return found.st_uid == os.getuid() and found.st_mtime >= attempt.plan["file_time"]
+    except (OSError, KeyError):
         return False

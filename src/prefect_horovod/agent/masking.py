@@ -3,25 +3,13 @@
 import json
 import os
 import re
-from typing import Iterable, List, Mapping, Set
+from typing import Iterable, Set
 
 MASK = b"********"
 
-# TOKENIZERS_PARALLELISM and MAX_TOKENS are no secrets.
-_SECRET_NAME = re.compile(r"SECRET|PASSWORD|TOKEN(?![A-Z])|_KEYS?(?![A-Z])", re.IGNORECASE)
 _SHORTEST_LINE = 8
 # Within $'...', which bash's `set`, `set -x` and `export` use for values with line ends or other bytes.
 _BASH_ESCAPES = str.maketrans({"\\": r"\\", "'": r"\'", "\n": r"\n", "\r": r"\r", "\t": r"\t"})
-
-
-def looks_secret(name: str, value: str) -> bool:
-    """Whether the name says so. A switch such as USE_TOKEN=1 is left alone: masking it would ruin a log."""
-    return bool(_SECRET_NAME.search(name)) and len(value) >= 4 and value.lower() not in ("true", "false")
-
-
-def secret_values(env: Mapping[str, str], declared: Iterable[str]) -> List[str]:
-    names = set(declared)
-    return [value for name, value in env.items() if value and (name in names or looks_secret(name, value))]
 
 
 def _spellings(secret: str) -> Set[bytes]:

@@ -68,8 +68,25 @@ def own_environment() -> Dict[str, str]:
     return parse_environment(read_bytes("/proc/self/environ")) or dict(os.environ)
 
 
-def has_variable(process: Process, name: str, value: str) -> bool:
-    return os.fsencode(f"\0{name}={value}\0") in b"\0" + read_bytes(f"/proc/{process.pid}/environ")
+def with_variable(name: str, value: str, among: Iterable[Process]) -> List[Process]:
+    entry = os.fsencode(f"\0{name}={value}\0")
+    return [process for process in among if entry in b"\0" + read_bytes(f"/proc/{process.pid}/environ")]
+
+
+def read_link(path: str) -> str:
+    try:
+        return os.readlink(path)
+    except OSError:
+        return ""
+
+
+def program(pid: int) -> str:
+    """The name of the file that it runs, whatever it calls itself."""
+    return os.path.basename(read_link(f"/proc/{pid}/exe"))
+
+
+def is_python(pid: int) -> bool:
+    return "python" in program(pid)
 
 
 def has_loaded_mpi(pid: int) -> bool:

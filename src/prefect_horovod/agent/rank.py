@@ -4,8 +4,8 @@ import os
 import sys
 from typing import Dict
 
-from .masking import secret_values
 from .processes import own_environment
+from .secret_names import secret_values
 from .state import AttemptFolder
 from .wrapper import Wrapper
 
@@ -54,6 +54,7 @@ def main() -> None:
         )
     os.chdir(attempt.plan["workdir"])
     env["PWD"] = attempt.plan["workdir"]
-    wrapper = Wrapper(attempt, f"rank-{rank}", secret_values(env, attempt.plan["secret_names"]))
+    secrets = secret_values(env, attempt.plan["secret_names"], attempt.plan["plain_names"])
+    wrapper = Wrapper(attempt, f"rank-{rank}", secrets)
     wrapper.start(attempt.plan["command"], _rank_environment(attempt, env, rank))
     sys.exit(wrapper.wait())

@@ -1,5 +1,6 @@
 """Answers one launcher's requests on standard input and output, for as long as the connection lasts."""
 
+import errno
 import importlib
 import os
 import select
@@ -50,15 +51,22 @@ class Session:
         except Refusal as refusal:
             frame = encode(dict(reply, error=refusal.kind, message=str(refusal)))
         except OSError as error:
-            frame = encode(dict(reply, error="os", errno=error.errno, message=str(error)))
+            frame = encode(_os_error(request, error))
         except Exception as error:
             frame = encode(dict(reply, error="bug", message=f"{request['call']}: {error!r}"))
+        self.send(frame)
+
+    def send(self, frame: bytes) -> None:
         with self._sending:
             try:
                 sys.stdout.buffer.write(frame)
                 sys.stdout.buffer.flush()
             except OSError:
                 pass  # The connection is gone, which the reading loop sees too.
+
+
+def _os_error(request: Message, error: OSError) -> Message:
+    return {"id": request["id"], "error": "os", "errno": error.errno, "message": str(error)}
 
 
 class Bulk:
@@ -88,9 +96,15 @@ def serve() -> None:
             if not data:
                 break
             for request, blob in decoder.feed(data):
-                threading.Thread(target=session.answer, args=(request, blob), daemon=True).start()
+                try:
+                    threading.Thread(target=session.answer, args=(request, blob), daemon=True).start()
+                except RuntimeError as error:
+                    session.send(encode(_os_error(request, OSError(errno.EAGAIN, str(error)))))
     finally:
         try:
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
+            for job in list(session.jobs.values()):  # Its launcher is gone, however long we still take.
+                job.let_go()
             for clean_up in list(session.at_exit):
                 clean_up()
         finally:

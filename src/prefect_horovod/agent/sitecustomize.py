@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 # A process that has lost the handler ignores this signal, where most others would kill it.
 _SIGURG = 23
 _LONGEST_LINE = 4096
+_MPI_PROGRAMS = ("mpirun", "mpiexec", "orte", "prte", "hydra_pmi")
 
 
 def _note(kind: str, **fields: "Any") -> None:
@@ -40,6 +41,18 @@ def _note_exception(kind: str, error: BaseException, thread: "Optional[str]" = N
         text = "\n".join(line for line in lines[-60:] if len(line) < _LONGEST_LINE)
         message = "\n".join(line for line in str(error).splitlines()[:8] if len(line) < _LONGEST_LINE)
         _note(kind, type=type(error).__name__, message=message, traceback=text, thread=thread)
+    except Exception:
+        pass
+
+
+def _note_launcher() -> None:
+    """A launcher inside ours may have started us, for a training that is apart from the other ranks'."""
+    try:
+        with open(f"/proc/{os.getppid()}/comm") as parent:
+            under_mpi = parent.read().startswith(_MPI_PROGRAMS)
+        nodes = os.environ.get("GROUP_WORLD_SIZE") or os.environ.get("CROSS_SIZE")  # torchrun's, DeepSpeed's.
+        if under_mpi or nodes or "HOROVOD_GLOO_RENDEZVOUS_ADDR" in os.environ:
+            _note("launched", parent=os.getppid(), nodes=nodes)
     except Exception:
         pass
 
@@ -126,6 +139,7 @@ if __name__ == "sitecustomize":
         _load_the_one_we_hide()
     finally:
         if _notes and _stacks:
+            _note_launcher()
             _offer_stacks()
             if hasattr(os, "register_at_fork"):  # From Python 3.7. Data loaders are forked.
                 os.register_at_fork(after_in_child=_offer_stacks)

@@ -6,12 +6,12 @@ import re
 import signal
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, Dict, List, Optional
 
 from . import processes
 from .environment import Environment
-from .processes import Process, read_bytes
+from .processes import Process, read_bytes, read_link
 from .session import Session
 from .state import AttemptFolder, list_folder
 
@@ -27,11 +27,12 @@ def script_process(family: List[Process]) -> Process:
     if len(family) == 1:
         return family[0]
     with_mpi = (process for process in family if processes.has_loaded_mpi(process.pid))
-    pythons = (process for process in family if _is_python(process))
+    pythons = (process for process in family if processes.is_python(process.pid))
     return next(with_mpi, None) or next(pythons, family[0])
 
 
-def take(session: Session, attempt: AttemptFolder) -> Dict[str, List[Dict[str, Any]]]:
+def take(session: Session, attempt: AttemptFolder, may_signal: bool) -> Dict[str, List[Dict[str, Any]]]:
+    """faulthandler walks other threads' frames as they run, which now and then crashes the process."""
     everything = processes.everything()
     families = {}
     for name in attempt.rank_names():
@@ -39,10 +40,10 @@ def take(session: Session, attempt: AttemptFolder) -> Dict[str, List[Dict[str, A
         if wrapper:
             families[name] = processes.with_descendants([wrapper], everything)[1 : 1 + _MOST_PROCESSES]
     members = [process for family in families.values() for process in family]
-    threads = _ask_faulthandler(attempt, members)
+    threads = _ask_faulthandler(attempt, members) if may_signal else {}
     environment = session.environments.get(attempt.job.key)
     if environment:
-        silent = [process for process in members if not threads.get(process.pid) and _is_python(process)]
+        silent = [each for each in members if not threads.get(each.pid) and processes.is_python(each.pid)]
         threads.update(_ask_py_spy(session, environment, silent))
         _add_source(environment, [thread for found in threads.values() for thread in found])
     stacks = {}
@@ -60,33 +61,30 @@ def take(session: Session, attempt: AttemptFolder) -> Dict[str, List[Dict[str, A
     return stacks
 
 
-def _is_python(process: Process) -> bool:
-    try:
-        return "python" in os.path.basename(os.readlink(f"/proc/{process.pid}/exe"))
-    except OSError:
-        return False
-
-
-def _will_answer(process: Process, path: str) -> bool:
-    """It still catches the signal, and still has the file open: else the dump could land in another."""
+def _dump_file(process: Process, path: str) -> Optional[str]:
+    """If it still catches the signal, and still has the file open: else the dump could land in another."""
     caught = re.search(rb"SigCgt:\s*(\w+)", read_bytes(f"/proc/{process.pid}/status"))
     if process.state in "Tt" or not caught or not int(caught.group(1), 16) >> (signal.SIGURG - 1) & 1:
-        return False
-    for descriptor in list_folder(f"/proc/{process.pid}/fd"):
-        with suppress(OSError):
-            if os.readlink(f"/proc/{process.pid}/fd/{descriptor}") == path:
-                return True
-    return False
+        return None
+    descriptors = (f"/proc/{process.pid}/fd/{each}" for each in list_folder(f"/proc/{process.pid}/fd"))
+    return next((each for each in descriptors if read_link(each) in (path, path + " (deleted)")), None)
 
 
 def _ask_faulthandler(attempt: AttemptFolder, members: List[Process]) -> Dict[int, List[Thread]]:
-    paths = {}
-    for process in members:
-        path = os.path.realpath(os.path.join(attempt.stacks, str(process.pid)))
-        if _will_answer(process, path):
-            os.truncate(path, 0)
-            processes.send(process, signal.SIGURG)
-            paths[process.pid] = path
+    files = {}
+    with ExitStack() as opened:
+        for process in members:
+            path = _dump_file(process, os.path.realpath(os.path.join(attempt.stacks, str(process.pid))))
+            if path:
+                with suppress(OSError):
+                    file = opened.enter_context(open(path, "r+b"))
+                    file.truncate(0)
+                    processes.send(process, signal.SIGURG)
+                    files[process.pid] = f"/proc/self/fd/{file.fileno()}"
+        return _read_dumps(files)
+
+
+def _read_dumps(paths: Dict[int, str]) -> Dict[int, List[Thread]]:
     dumps: Dict[int, bytes] = {}
     deadline = time.monotonic() + _ANSWER_TIMEOUT
     while paths and time.monotonic() < deadline:

@@ -7,6 +7,7 @@ STATE_DIR/prefect-horovod-UID/KEY/
     attempt-N/              its plan, and a log and a state for each rank, for mpirun and for its daemon
 """
 
+import itertools
 import json
 import os
 import stat
@@ -16,21 +17,62 @@ from typing import Any, Dict, List, Optional
 
 from .capped_log import CappedLog
 from .cell import Cell
-from .processes import Process, boot_mark, look_up, read_bytes
+from .processes import Process, boot_mark, everything, look_up, read_bytes, with_variable
 from .refusal import Refusal
 
 JOB_VARIABLE = "PREFECT_HOROVOD_JOB"
 
 
 def private_folder(state_dir: str, create: bool) -> str:
-    folder = os.path.join(os.path.expanduser(state_dir), f"prefect-horovod-{os.getuid()}")
-    if create:
-        os.makedirs(folder, 0o700, exist_ok=True)
-    with suppress(FileNotFoundError):
-        found = os.lstat(folder)
-        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
-            raise Refusal("state_dir", f"{folder} is not a folder that only this user can open")
-    return folder
+    """This user's folder there. Anyone can take a name in /tmp, so it has a number if another user has."""
+    parent = os.path.expanduser(state_dir)
+    usual = os.path.join(parent, f"prefect-horovod-{os.getuid()}")
+    while True:
+        folder = usual if is_ours(usual) else _own_or_free(usual)
+        if create:
+            try:
+                os.makedirs(folder, 0o700)
+            except FileExistsError:
+                if not is_ours(folder):
+                    continue
+        with suppress(FileNotFoundError):
+            found = os.lstat(folder)
+            is_private = stat.S_ISDIR(found.st_mode) and not found.st_mode & 0o077
+            if (create or found.st_uid == os.getuid()) and not (is_private and found.st_uid == os.getuid()):
+                raise Refusal("state_dir", f"{folder} is not a folder that only this user can open")
+        return folder
+
+
+def _own_or_free(usual: str) -> str:
+    parent = os.path.dirname(usual)
+    paths = (os.path.join(parent, name) for name in list_folder(parent))
+    own = (path for path in paths if path.startswith(usual + ".") and is_ours(path))
+    numbered = (f"{usual}.{number}" if number else usual for number in itertools.count())
+    return next(own, None) or next(path for path in numbered if is_ours(path) or not os.path.lexists(path))
+
+
+def is_ours(path: str) -> bool:
+    try:
+        return os.lstat(path).st_uid == os.getuid()
+    except OSError:
+        return False
+
+
+def job_folders(state_dir: str) -> List["JobFolder"]:
+    folder = private_folder(state_dir, create=False)
+    return [JobFolder(os.path.join(folder, name)) for name in list_folder(folder)] if is_ours(folder) else []
+
+
+def find_job(state_dir: str, key: str) -> Optional["JobFolder"]:
+    return next((job for job in job_folders(state_dir) if job.key == key), None)
+
+
+def remove_tree(path: str) -> None:
+    """Only a folder of our own: anyone can put another, or a link, under its name in /dev/shm."""
+    if is_ours(path):
+        import shutil
+
+        shutil.rmtree(path, ignore_errors=True)  # It follows no link, even one that appears meanwhile.
 
 
 def replace_file(path: str, content: bytes) -> None:
@@ -42,7 +84,7 @@ def replace_file(path: str, content: bytes) -> None:
 def read_json(path: str) -> Any:
     try:
         return json.loads(read_bytes(path).decode())
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
 
 
@@ -64,6 +106,7 @@ class JobFolder:
         self.code = os.path.join(path, "code")
         self.shared_memory = f"/dev/shm/prefect-horovod-{self.key}"
         self.presence: Optional[int] = None  # A descriptor whose lock says that a launcher is connected.
+        self.claimed: Dict[str, Any] = {}  # What this agent wrote in the claim.
 
     def attempt(self, number: int) -> "AttemptFolder":
         return AttemptFolder(os.path.join(self.path, f"attempt-{number}"))
@@ -72,12 +115,30 @@ class JobFolder:
         names = [name for name in list_folder(self.path) if name.startswith("attempt-")]
         return [self.attempt(number) for number in sorted(int(name[8:]) for name in names)]
 
+    def is_running(self) -> bool:
+        return any(attempt.wrapper(name) for attempt in self.attempts() for name in attempt.names())
+
+    def has_processes(self) -> bool:
+        """Slower than `is_running`, but it needs none of our files."""
+        return bool(with_variable(JOB_VARIABLE, self.key, everything()))
+
+    def let_go(self) -> None:
+        if self.presence is not None:
+            os.close(self.presence)
+            self.presence = None
+
     def renew(self) -> None:
         claim = self.claim.read()
-        if not claim:
-            raise Refusal("unclaimed", f"{self.path} was deleted")
-        if claim["agent"] != os.getpid():
-            raise Refusal("superseded", f"{claim['launcher']} has taken the job over")
+        if claim != self.claimed:
+            # A launcher that saw the job through has deleted its claim too, but we still have the file open.
+            last = claim or Cell(f"/proc/self/fd/{self.presence}").read()
+            if (
+                last
+                and last["launcher"] != self.claimed["launcher"]
+                and last["owner"] > self.claimed["owner"]
+            ):
+                raise Refusal("superseded", f"{last['launcher']} has taken the job over")
+            raise Refusal("unclaimed", f"the claim in {self.path} was deleted or replaced")
         until = time.monotonic() + claim["lease"]
         self.lease.write({"until": min(until, claim.get("latest") or until)})
 
@@ -99,6 +160,10 @@ class AttemptFolder:
 
     def is_from_this_boot(self) -> bool:
         return self.plan.get("boot") == boot_mark()
+
+    def stopping_since(self) -> Optional[float]:
+        phase = self.phase.read()
+        return min((phase[name] for name in ("stopping", "released") if name in phase), default=None)
 
     def open_bell(self) -> int:
         """A pipe that gets a byte whenever there is news here, so that the agent needn't keep looking."""

@@ -2,60 +2,105 @@
 
 import os
 import signal
+import threading
 import time
 from contextlib import suppress
-from typing import Callable, List
+from typing import Any, Callable, List, Optional
 
 from . import processes
-from .custody import folder_of, remove_tree
 from .litter import remove_litter
 from .processes import Process
 from .session import Session
-from .state import JOB_VARIABLE, AttemptFolder, JobFolder
+from .state import JOB_VARIABLE, AttemptFolder, JobFolder, find_job, remove_tree
+from .termination import Termination
 
 KILL_TIMEOUT = 5
+_RESTORE_TIMEOUT = 2
 
 
-def ranks(session: Session, key: str, grace: float) -> None:
-    """The first half of stopping. Wrappers stay, so that mpirun can't cut another host's grace short."""
-    end_ranks(session.job(key), grace)
+def ranks(session: Session, key: str, grace: float, reason: str, silence: float) -> None:
+    """The first half of stopping. Wrappers stay, so that mpirun can't cut another host's grace short.
+
+    `reason` and `silence` are kept for a launcher that finds the attempt half stopped.
+    """
+    job = session.job(key)
+    _see_through(session, lambda: end_ranks(job, grace, reason=reason, silence=silence))
 
 
 def the_rest(session: Session, key: str) -> List[int]:
     """The second half. Returns the ids of the processes that even SIGKILL didn't end."""
-    return sweep(session.job(key))
+    job = session.job(key)
+    left: List[int] = _see_through(session, lambda: sweep(job))
+    return left
 
 
-def by_request(session: Session, key: str) -> List[int]:
+def by_request(session: Session, key: str) -> Optional[List[int]]:
     """Stop a job without taking command of it. Its launcher, if it has one, sees it as cancelled."""
-    return end_job(folder_of(session, key), "cancelled")
+    job = find_job(session.state_dir, key)
+    return _see_through(session, lambda: end_job(job, "cancelled")) if job else None
+
+
+def _see_through(session: Session, work: Callable[[], Any]) -> Any:
+    """The agent stays for it even if its launcher goes. All of it has deadlines."""
+    done = threading.Event()
+
+    def wait() -> None:
+        done.wait()
+
+    session.at_exit.append(wait)
+    try:
+        return work()
+    finally:
+        done.set()
+        session.at_exit.remove(wait)
 
 
 def end_job(job: JobFolder, reason: str) -> List[int]:
     with suppress(OSError):
         job.ending.write({"reason": reason, "at": time.monotonic()})
-    end_ranks(job, max((attempt.plan.get("grace", 0) for attempt in job.attempts()), default=0))
+    grace = max((attempt.plan.get("grace", 0) for attempt in job.attempts()), default=0)
+    end_ranks(job, grace, reason=reason)
     return sweep(job)
 
 
-def end_ranks(job: JobFolder, grace: float) -> None:
-    _enter_phase(job, "stopping")
-    targets = _rank_processes(job)
-    for process in targets:
-        processes.send(process, signal.SIGTERM)
-        processes.send(process, signal.SIGCONT)
-    # What a rank starts in order to save its last checkpoint shares its grace.
-    deadline = time.monotonic() + grace
-    while targets and time.monotonic() < deadline:
-        _wait_for(targets, deadline - time.monotonic())
+def end_ranks(job: JobFolder, grace: float, **why: Any) -> None:
+    _wait_for_files(job)
+    phases = [attempt.phase.read() for attempt in job.attempts()]
+    deadline = min([time.monotonic() + grace, *(phase["kill_at"] for phase in phases if "kill_at" in phase)])
+    _enter_phase(job, "stopping", **why)
+    for attempt in job.attempts():
+        with suppress(OSError):
+            attempt.phase.write(dict(attempt.phase.read(), kill_at=deadline))
+    # A second SIGTERM could cut short the save that the first began.
+    terminations = [] if any(phases) else _terminations(job)
+    while True:
+        terminations = [termination for termination in terminations if termination.advance()]
+        # What a rank starts in order to save its last checkpoint shares its grace.
         targets = _rank_processes(job)
+        if not targets or time.monotonic() >= deadline:
+            break
+        awaited = [termination.awaited for termination in terminations] or [targets]
+        while time.monotonic() < deadline and all(map(_any_alive, awaited)):
+            time.sleep(0.01)
     if targets:
         _kill(lambda: _rank_processes(job))
 
 
+def freeze(job: JobFolder) -> None:
+    """Keep the ranks from writing until a sweep or the lease ends them. On SIGTERM they would save."""
+    _enter_phase(job, "stopping", reason="host_lost")
+    wrappers = _pids(_wrappers(job))
+    for _ in range(3):  # A process can fork between our look and our signal.
+        for process in _job_processes(job):
+            if process.pid not in wrappers:
+                processes.send(process, signal.SIGSTOP)
+
+
 def sweep(job: JobFolder) -> List[int]:
-    if not job.attempts():
+    """Kill all that is left, and give the ids of what won't die. Only /proc can say that nothing is."""
+    if not job.attempts() and not job.has_processes():
         return []
+    _wait_for_files(job)
     _enter_phase(job, "released")
     # Wrappers leave by themselves, and only after they have written all the output.
     _kill(lambda: _rank_processes(job))
@@ -75,10 +120,30 @@ def remove_temporary_files(attempt: AttemptFolder) -> None:
     remove_litter(attempt)
 
 
-def _enter_phase(job: JobFolder, phase: str) -> None:
+def _wait_for_files(job: JobFolder) -> None:
+    """If a cleaner has just taken those that name the wrappers, the wrappers are about to put them back."""
+    deadline = time.monotonic() + _RESTORE_TIMEOUT
+    while (
+        not any(each.plan for each in job.attempts()) and time.monotonic() < deadline and job.has_processes()
+    ):
+        time.sleep(0.1)
+
+
+def _enter_phase(job: JobFolder, phase: str, **details: Any) -> None:
     for attempt in job.attempts():
         with suppress(OSError):
-            attempt.phase.write({phase: time.monotonic(), **attempt.phase.read()})
+            attempt.phase.write({phase: time.monotonic(), **details, **attempt.phase.read()})
+
+
+def _terminations(job: JobFolder) -> List[Termination]:
+    everything, found = processes.everything(), []
+    for attempt in job.attempts():
+        for name in attempt.rank_names():
+            wrapper = attempt.wrapper(name)
+            if wrapper:
+                family = processes.with_descendants([wrapper], everything)[1:]
+                found.append(Termination(family, command=attempt.state(name).read()["child"][0]))
+    return found
 
 
 def _pids(found: List[Process]) -> List[int]:
@@ -105,13 +170,17 @@ def _rank_processes(job: JobFolder) -> List[Process]:
 
 def _job_processes(job: JobFolder) -> List[Process]:
     everything = processes.everything()
-    keyed = [process for process in everything if processes.has_variable(process, JOB_VARIABLE, job.key)]
+    keyed = processes.with_variable(JOB_VARIABLE, job.key, everything)
     return _others(processes.with_descendants(_wrappers(job) + keyed, everything))
+
+
+def _any_alive(targets: List[Process]) -> bool:
+    return any(processes.look_up(each.pid, each.born) for each in targets)
 
 
 def _wait_for(targets: List[Process], timeout: float) -> None:
     deadline = time.monotonic() + timeout
-    while time.monotonic() < deadline and any(processes.look_up(each.pid, each.born) for each in targets):
+    while time.monotonic() < deadline and _any_alive(targets):
         time.sleep(0.01)
 
 

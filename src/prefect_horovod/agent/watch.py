@@ -9,6 +9,7 @@ from typing import Any, BinaryIO, Dict, List, Optional, Tuple
 from . import processes
 from .activity import Activity
 from .processes import look_up, read_bytes
+from .refusal import Refusal
 from .session import Bulk, Session
 from .state import AttemptFolder, list_folder
 
@@ -23,7 +24,7 @@ _LOOK_EVERY = 0.25
 class Watcher:
     def __init__(self, session: Session, attempt: AttemptFolder) -> None:
         self.attempt = attempt
-        self.restarted = not attempt.is_from_this_boot()
+        self.restarted = bool(attempt.plan) and not attempt.is_from_this_boot()
         self.activity = Activity(attempt, session.environments.get(attempt.job.key))
         self._paused_since: Dict[str, float] = {}
         self._bells: List[BinaryIO] = []
@@ -37,10 +38,14 @@ class Watcher:
     def report(self) -> Dict[str, Any]:
         """All but the logs' bytes. It stays the same for as long as nothing happens."""
         states = {name: self._describe(name) for name in self.attempt.names()}
+        phase = self.attempt.phase.read()
         return {
             "restarted": self.restarted,
+            "forgotten": not self.attempt.plan,
             "ending": self.attempt.job.ending.read().get("reason"),
-            "stopping": min(self.attempt.phase.read().values(), default=None),
+            "stopping": self.attempt.stopping_since(),
+            "stopped_for": phase.get("reason"),
+            "silence": phase.get("silence"),
             "states": {name: state for name, state in states.items() if state},
         }
 
@@ -69,7 +74,7 @@ class Watcher:
         if not state or "ended" in state or self.restarted:
             return state
         child = look_up(*state["child"])
-        if not child and not look_up(*state["wrapper"]):
+        if not look_up(*state["wrapper"]) and (not child or name.startswith("rank-")):
             state = self.attempt.state(name).read()  # It may have ended between our two looks.
             return state if "ended" in state else dict(state, vanished=True)
         if child and name.startswith("rank-"):
@@ -97,6 +102,8 @@ class Watcher:
 
 def watcher_of(session: Session, key: str, number: int) -> Watcher:
     attempt = session.job(key).attempt(number)
+    if not attempt.plan and attempt.job.has_processes():
+        raise Refusal("files", f"the job runs, but its files in {attempt.job.path} have been deleted")
     if key not in session.watchers or session.watchers[key].attempt.plan != attempt.plan:
         session.watchers[key] = Watcher(session, attempt)
     return session.watchers[key]

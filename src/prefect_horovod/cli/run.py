@@ -84,7 +84,7 @@ def _run(hosts: Allocation, job: Job, policy: Policy, checks: Checks | None, led
         click.echo(f"The run's folder is {folder.path}", err=True)
         from prefect_horovod.flows import run_in_a_flow
 
-        run_in_a_flow(hosts, job, policy, checks, folder)
+        return run_in_a_flow(hosts, job, policy, checks, folder)
     except KeyboardInterrupt:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
@@ -92,10 +92,12 @@ def _run(hosts: Allocation, job: Job, policy: Policy, checks: Checks | None, led
         asyncio.run(stop_run(folder, hosts.ssh))
     except Superseded:
         raise
-    except TrainingFailed:
-        pass
+    except TrainingFailed as failure:
+        if failure.result:
+            return failure.result
     except PreflightFailed as failure:
         ledger.fail_preflight(failure.cause, failure.result.findings if failure.result else [])
+        ledger.flush()
     except HorovodError:
         ledger.withdraw()
         raise

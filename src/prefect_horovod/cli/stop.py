@@ -27,15 +27,23 @@ def stop(access: Access, job: str) -> None:
     """
     if access.names_hosts:
         unconfirmed = asyncio.run(_stop_by_key(access, job))
-        click.echo(f"The job {job} was stopped.")
+        if not unconfirmed:
+            click.echo(f"The job {job} was stopped.")
     else:
         folder = RunFolder(job)
-        asyncio.run(stop_run(folder))
+        asyncio.run(stop_run(folder, access.ssh))
         result = folder.read_result()
         unconfirmed = result.attempts[-1].unconfirmed_hosts if result.attempts else []
-        click.echo(f"The run has ended: {result.status}.")
+        click.echo(
+            "The run wasn't stopped."
+            if result.status == "running"
+            else f"The run has ended: {result.status}."
+        )
     if unconfirmed:
-        click.echo(f"We couldn't confirm that all has stopped on {fold_hosts(unconfirmed)}.")
+        click.echo(
+            f"We couldn't confirm that all has stopped on {fold_hosts(unconfirmed)}. "
+            "Run this again once they answer, with any SSH options that it takes."
+        )
         click.get_current_context().exit(FAILED)
 
 
@@ -45,15 +53,16 @@ async def _stop_by_key(access: Access, key: str) -> list[str]:
     allocation = await access.allocation()
 
     async def end(link: Link) -> list[int] | None:
-        if not any(job["key"] == key for job in await link.call("custody.jobs")):
-            return None
-        left: list[int] = await link.call("stop.by_request", key=key, deadline=_LONGEST_GRACE + 30)
+        left: list[int] | None = await link.call("stop.by_request", key=key, deadline=_LONGEST_GRACE + 30)
         return left
 
     async with Fleet(allocation.ssh) as fleet:
         reached = await fleet.connect(allocation.hosts)
         ended = await ask_all(reached.values.values(), end)
-    unreached = [*reached.errors, *ended.errors]
+        unreached = [*reached.errors, *ended.errors]
+        stopped = [reached.values[name] for name, left in ended.values.items() if left == []]
+        if not unreached and not any(ended.values.values()):
+            await ask_all(stopped[:1], lambda link: link.call("checkpoints.release", key=key))
     if not unreached and all(left is None for left in ended.values.values()):
         raise BadInput(f"these hosts have no job {key}; `status --hosts` lists those that they have")
     return [*unreached, *(name for name, left in ended.values.items() if left)]

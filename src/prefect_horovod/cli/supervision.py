@@ -32,6 +32,7 @@ _OPTIONS = [
         "--progress-file", multiple=True, metavar="GLOB", help="A log file to read and collect too."
     ),
     click.option("--total-steps", type=int, metavar="N", help="The last step, for the time left."),
+    click.option("--until-done", is_flag=True, help="Resume a job that exits with 0 before its last step."),
     click.option("--stop-on-nan", is_flag=True, help="End the job when the loss is NaN."),
     click.option(
         "--checkpoint-dir", metavar="DIR", help="The folder that the job saves to, shared by all hosts."
@@ -48,6 +49,9 @@ _OPTIONS = [
     click.option("--adopt-checkpoints", is_flag=True, help="Go on from checkpoints that another job left."),
     click.option("--retries", type=int, metavar="N", help="In a row.  [default: 3 with checkpoints, else 0]"),
     click.option("--max-attempts", type=int, metavar="N", help="In all.  [default: 100]"),
+    click.option(
+        "--fallbacks", type=int, metavar="N", help="Damaged checkpoints to go back over.  [default: 1]"
+    ),
     _seconds("--host-wait", "To wait for a lost host, or for a spare.  [default: 600]"),
     click.option(
         "--on", multiple=True, metavar="CATEGORY=STEP", help="Your own next step: stop, retry or replace."
@@ -72,18 +76,19 @@ def policy_and_settings(options: dict[str, Any]) -> tuple[Policy, dict[str, Any]
 
 def _policy(options: dict[str, Any]) -> Policy:
     actions = {category: step for category, _, step in (entry.partition("=") for entry in options.pop("on"))}
-    numbers = {name: options.pop(name) for name in ("retries", "max_attempts", "host_wait")}
+    numbers = {name: options.pop(name) for name in ("retries", "max_attempts", "fallbacks", "host_wait")}
     return Policy.model_validate({"actions": actions, **given(**numbers)})
 
 
 def _progress(options: dict[str, Any]) -> Progress | None:
-    pattern, files, total, on_nan = map(
-        options.pop, ("progress", "progress_file", "total_steps", "stop_on_nan")
-    )
+    names = ("progress", "progress_file", "total_steps", "until_done", "stop_on_nan")
+    pattern, files, total, until_done, on_nan = map(options.pop, names)
     if pattern is not None:
-        return Progress(pattern=pattern, files=list(files), total_steps=total, stop_on_nan=on_nan)
-    if files or total or on_nan:
-        raise BadInput("--progress-file, --total-steps and --stop-on-nan need --progress")
+        return Progress(
+            pattern=pattern, files=list(files), total_steps=total, until_done=until_done, stop_on_nan=on_nan
+        )
+    if files or total or until_done or on_nan:
+        raise BadInput("--progress-file, --total-steps, --until-done and --stop-on-nan need --progress")
     return None
 
 

@@ -50,6 +50,9 @@ _WHERE = [
     click.option("--setup", metavar="SHELL", help="Prepares the environment, as in 'module load mpi'."),
     click.option("-x", "--env", multiple=True, metavar="NAME[=VALUE]", help="A variable for the ranks."),
     click.option("--secret-env", multiple=True, metavar="NAME", help="Pass this variable on, and mask it."),
+    click.option(
+        "--not-secret", multiple=True, metavar="NAME", help="Don't take this variable for a secret."
+    ),
     click.option("--upload", metavar="DIR", help="Copy this folder to every host's working directory."),
     click.option("--mpirun", default="mpirun", metavar="PATH", help="The mpirun on the hosts."),
     click.option(
@@ -132,6 +135,7 @@ class Where(Access):
     setup: str | None
     env: Sequence[str]
     secret_env: Sequence[str]
+    not_secret: Sequence[str]
     upload: str | None
     mpirun: str
     mpi_args: str
@@ -158,6 +162,7 @@ class Where(Access):
             setup=self.setup,
             env=dict(_variable(entry) for entry in self.env),
             secrets=dict(_variable(name) for name in self.secret_env),
+            not_secret=list(self.not_secret),
             upload=self.upload,
             processes=self.processes,
             mpirun=self.mpirun,

@@ -8,6 +8,7 @@ from prefect_horovod.diagnose.hangs import Hang, left_early
 from prefect_horovod.diagnose.ranks import blame, ended_badly, has_left, name
 from prefect_horovod.diagnose.signs.endings import CANCELLED, JOB_FAILED, RAISED
 from prefect_horovod.diagnose.signs.known import Weight
+from prefect_horovod.diagnose.signs.launch import INNER_LAUNCHER
 from prefect_horovod.diagnose.signs.training import DIVERGED, STALLED
 from prefect_horovod.diagnose.tails import Fault, Tails
 from prefect_horovod.diagnose.tracebacks import frames_in
@@ -23,8 +24,13 @@ _DECIDED: dict[Trigger, tuple[Category, str, str]] = {
     "deadline": ("timeout", "the job reached its deadline", "Raise `deadline`, or resume in a new run."),
     "lease_ended": (
         "timeout",
-        "the hosts ended the job, since its launcher was gone for longer than the lease",
+        "the hosts ended the job, since they heard from no launcher for longer than the lease",
         "Resume in a new run. Restart a dead launcher sooner, or raise `lease`.",
+    ),
+    "forgotten": (
+        "unknown",
+        "the job has ended unseen, and its files on the hosts are gone, so we can't tell how",
+        "Look at what it saved before you run it again. Keep cleaners of /tmp away with --state-dir.",
     ),
     "nan_loss": ("diverged", DIVERGED.summary, DIVERGED.fix),
 }
@@ -34,15 +40,28 @@ def diagnose(evidence: Evidence, signs: Sequence[Sign] = ()) -> Cause:
     """The first cause of a failed attempt. `signs` are the user's own, and outweigh ours."""
     if evidence.trigger in _DECIDED:
         return wording.cause(*_DECIDED[evidence.trigger])
-    if lost := machines.lost_hosts(evidence):
-        return lost
+    if found := _inner_launcher(evidence) or machines.lost_hosts(evidence):
+        return found
+    if evidence.trigger == "out_of_reach":
+        return machines.out_of_reach(evidence)
     suspected = _from_processes(evidence, Tails(signs))
     return (
         machines.broken_gpus(evidence, suspected)
+        or machines.silent_hosts(evidence, suspected)
         or machines.out_of_memory(evidence, suspected)
         or machines.explaining_finding(evidence, suspected)
         or machines.with_program_xids(evidence, suspected)
     )
+
+
+def _inner_launcher(evidence: Evidence) -> Cause | None:
+    ranks = [rank for rank in evidence.ranks if rank.inner_launcher]
+    if not ranks:
+        return None
+    summary = (
+        f"{name(ranks)} ran {ranks[0].inner_launcher}, which began a training apart from the other ranks"
+    )
+    return wording.cause("placement", summary, INNER_LAUNCHER.fix)
 
 
 def _from_processes(evidence: Evidence, tails: Tails) -> Cause:
@@ -110,6 +129,11 @@ def _dead_thread(evidence: Evidence, failures: Failures) -> Cause | None:
 
 
 def _silence(evidence: Evidence, tails: Tails) -> Cause:
+    if (line := evidence.unmatched_line) and not tails.heaviest(evidence.ranks, Weight.STALL):
+        flowed = f"output flowed for {wording.duration(evidence.silence)}"
+        summary = f"{flowed}, but nothing matched the progress pattern"
+        fix = "Correct the pattern (--progress). If the job was still starting, raise start_timeout."
+        return wording.cause("hang", summary, fix, evidence=[f"The last line: {line}"])
     hang = Hang(evidence, tails)
     stuck = hang.culprit()
     if stuck and stuck.category != "hang":
@@ -131,7 +155,7 @@ def _silence(evidence: Evidence, tails: Tails) -> Cause:
 def roles(evidence: Evidence, cause: Cause) -> dict[int, Role]:
     """The part that each rank played."""
     culprits = set(cause.ranks)
-    lost = {host.name for host in evidence.hosts if host.lost}
+    lost = {host.name for host in evidence.hosts if host.lost or host.unheard}
     found: dict[int, Role] = {}
     for rank in evidence.ranks:
         if rank.rank in culprits:

@@ -36,6 +36,10 @@ def explain(log: str | os.PathLike[str] | IO[bytes], signs: Sequence[Sign] = ())
             return _judge(Scan(Sieve(signs).passages(read_blocks(log)), signs))
         with open(log, "rb") as stream:
             return explain(stream, signs)
+    except TimeoutError:
+        raise BadInput(
+            "a sign's pattern takes too long: take repetitions within repetitions out of it"
+        ) from None
     except OSError as error:
         name = repr(os.fspath(log)) if isinstance(log, (str, os.PathLike)) else "the log"
         raise BadInput(f"can't read {name}: {error.strerror or error}") from None

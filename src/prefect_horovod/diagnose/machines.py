@@ -6,7 +6,7 @@ Each function is given the cause that the processes suggest, and overrules it on
 import re
 
 from prefect_horovod.diagnose import wording
-from prefect_horovod.diagnose.ranks import blame, name, numbers_of, signal_of
+from prefect_horovod.diagnose.ranks import blame, ended_badly, has_left, hosts_of, name, numbers_of, signal_of
 from prefect_horovod.diagnose.signs.gpu import BROKEN_GPU, CONDEMNING_XIDS, XID
 from prefect_horovod.diagnose.signs.network import LOST_HOST
 from prefect_horovod.diagnose.signs.resources import HOST_MEMORY
@@ -26,7 +26,9 @@ def lost_hosts(evidence: Evidence) -> Cause | None:
     lost = [host for host in evidence.hosts if host.lost or host.restarted]
     if not lost:
         return None
-    if len(lost) == len(evidence.hosts) > 1 and not any(host.restarted for host in lost):
+    if len(lost) == len(evidence.hosts) > 1 and not (
+        evidence.witnesses or any(host.restarted for host in lost)
+    ):
         summary = "no host could be reached, so the fault is probably on the launcher's side"
         return wording.cause("ssh", summary, "Check the launcher's network and any jump host, then resume.")
     names = dict.fromkeys(host.name for host in lost)
@@ -34,7 +36,40 @@ def lost_hosts(evidence: Evidence) -> Cause | None:
     what = "restarted" if all(host.restarted for host in lost) else "stopped answering"
     summary = f"{'hosts' if len(lost) > 1 else 'host'} {fold_hosts(names)} {what}"
     summary += f", taking {wording.who(numbers_of(ranks), [])} along" if ranks else ""
-    return wording.cause("host_lost", summary, LOST_HOST.fix, numbers_of(ranks), names)
+    seen = [f"Spares can't reach {fold_hosts(names)} either: {fold_hosts(evidence.witnesses)}."]
+    lines = seen if evidence.witnesses and not all(host.restarted for host in lost) else []
+    return wording.cause("host_lost", summary, LOST_HOST.fix, numbers_of(ranks), names, lines)
+
+
+def out_of_reach(evidence: Evidence) -> Cause:
+    names = [host.name for host in evidence.hosts if host.unheard]
+    fix = "Check whether it is down, or only our way there. Spares can tell the two apart, and take over."
+    if 0 < len(names) < len(evidence.hosts):
+        summary = f"{fold_hosts(names)} didn't answer for longer than the lease, which ends the ranks there"
+        return wording.cause("ssh", summary, "Restore SSH access to it, or replace it.", hosts=names)
+    everyone = fold_hosts(host.name for host in evidence.hosts)
+    summary = f"{everyone} stopped answering, for longer than the lease, so we didn't see how the job ended"
+    return wording.cause("timeout", summary, fix)
+
+
+def silent_hosts(evidence: Evidence, suspected: Cause) -> Cause | None:
+    """A host that answers its peers but not us, where nothing on the others explains why the job broke."""
+    silent = {host.name for host in evidence.hosts if host.unheard}
+    unseen = [rank for rank in evidence.ranks if rank.host in silent and not has_left(rank)]
+    has_culprit = any(ended_badly(rank) for rank in evidence.ranks if rank.rank in suspected.ranks)
+    is_symptom = suspected.category in ("crash", "host_lost", "network", "unknown") and not has_culprit
+    if (
+        not unseen
+        or not is_symptom
+        or evidence.mpirun_signal
+        or evidence.trigger in ("no_start", "no_progress")
+    ):
+        return None
+    summary = (
+        f"{fold_hosts(hosts_of(unseen))} stopped answering over SSH, and the other ranks lost touch with it"
+    )
+    fix = "Look at what ended its processes, such as a container that died, and restart or replace it."
+    return wording.cause("host_lost", summary, fix, numbers_of(unseen), hosts_of(unseen), [suspected.summary])
 
 
 def _xids(host: HostEvidence, *codes: int) -> list[str]:

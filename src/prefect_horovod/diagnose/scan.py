@@ -12,7 +12,7 @@ from prefect_horovod.diagnose.clues import MOST_RANKS, Clue, Clues
 from prefect_horovod.diagnose.course import Course
 from prefect_horovod.diagnose.lines import Line, split_lines
 from prefect_horovod.diagnose.matching import harmless_lines, known_signs
-from prefect_horovod.diagnose.sieve import Passage
+from prefect_horovod.diagnose.sieve import SIGN_TIMEOUT, Passage
 from prefect_horovod.diagnose.signs.endings import CUT_OFF, PEER_GONE, RAISED
 from prefect_horovod.diagnose.signs.known import Known, Weight
 from prefect_horovod.diagnose.signs.toolchain import MISSING_PACKAGE
@@ -20,6 +20,7 @@ from prefect_horovod.diagnose.signs.training import STALLED
 from prefect_horovod.diagnose.stalls import Stall
 from prefect_horovod.diagnose.tracebacks import START, Traceback, is_exception, is_frame
 from prefect_horovod.records.cause import Category, Sign
+from prefect_horovod.records.patterns import UserPattern
 
 _MILD = re.compile(
     r"(?<!=)\b(?:WARNING|INFO|DEBUG)\b|Warning\b|\bwarning:|^\[?[WI](?:\d{3,4})? | [WI] \S+:\d+\]"
@@ -60,7 +61,7 @@ class Scan:
         self.course = Course()
         self.roster = Roster()
         self.stall = Stall()
-        self._users = [(re.compile(s.pattern), _known(s.category, s.summary, s.fix)) for s in signs]
+        self._users = [(UserPattern(s.pattern), _known(s.category, s.summary, s.fix)) for s in signs]
         self._kept = Clues()
         self._banners = Banners()
         self._writers: dict[int | None, _Writer] = {}
@@ -160,7 +161,8 @@ class Scan:
         return near and bool(_LEADS_ON.search(raised.text))
 
     def _search(self, text: str, raised: bool) -> tuple[Known, dict[str, str]] | None:
-        users = next((sign for pattern, sign in self._users if pattern.search(text)), None)
+        found = (sign for pattern, sign in self._users for _ in pattern.matches(text, SIGN_TIMEOUT))
+        users = next(found, None)
         return (users, {}) if users else known_signs().search(text, raised)
 
     def _printed(self, line: Line, text: str) -> Clue | None:

@@ -7,7 +7,10 @@ from typing import NamedTuple
 
 from prefect_horovod.diagnose.matching import known_signs
 from prefect_horovod.records.cause import Sign
+from prefect_horovod.records.patterns import UserPattern
 
+# For one search with a sign of the user's. Past it, diagnosis raises TimeoutError.
+SIGN_TIMEOUT = 3
 _FIRST_BLOCKS, _LAST_BLOCKS = 1, 3
 _AROUND, _SAMPLE = 3072, 256
 # A phrase is followed up only so often in a period, and less often in lines like those already read.
@@ -93,7 +96,8 @@ class Sieve:
         text = block.decode(errors="replace") if self._users else ""
         if any(user is None for user in self._users):
             return list(range(0, len(block), _AROUND))
-        matches = [match for user in self._users if user for match in deque(user.finditer(text), maxlen=1)]
+        searches = (user.matches(text, SIGN_TIMEOUT) for user in self._users if user)
+        matches = [match for search in searches for match in deque(search, maxlen=1)]
         return [len(block) - len(text[match.start() :].replace("\ufffd", "?").encode()) for match in matches]
 
 
@@ -101,14 +105,15 @@ def _candidates(block: bytes) -> list[re.Pattern[bytes]]:
     return _EXCEPTION + [phrase.in_block for phrase in known_signs().possible(block)]
 
 
-def _unanchored(pattern: str) -> re.Pattern[str] | None:
+def _unanchored(pattern: str) -> UserPattern | None:
     """Matches a block wherever `pattern` matches one of its lines without the tags, if that can be had."""
     loose = pattern.removeprefix("^").removesuffix("" if pattern.endswith("\\$") else "$")
     anchored = re.search(r"(?<![\[\\])\^|(?<!\\)\$|\\[AZ]|\(\?<?!", loose)
     try:
-        return None if anchored else re.compile(loose)
+        re.compile(loose)
     except re.error:
         return None
+    return None if anchored else UserPattern(loose)
 
 
 def _whole_lines(block: bytes, start: int, end: int) -> tuple[int, int]:

@@ -6,8 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 MAX_SLOTS = 100_000
+# Enough for a range that lists 100,000 numbers one by one.
+MAX_WORD_LENGTH = 2**20
+MAX_WORDS_A_HOST = 16
 
-_WORD = re.compile(r"([\s,;]*)((?:[^\s,;\[]+|\[[^\[\]]*\]|\[)+)")
+# Possessive, or the search would keep a way back from every character.
+_WORD = re.compile(r"([\s,;]*+)((?:[^\s,;\[]++|\[[^\[\]]*+\]|\[++)++)")
 _NUMBER = re.compile(r"[-+]?[0-9]+(?:\.[0-9]+)?")
 _BRACKETED_ADDRESS = re.compile(r"\[([^\[\]]*:[^\[\]]*)\](?::(.*))?")
 _SPACED_COLON = re.compile(r"(?<=[^\s:]) ?: (?=[0-9]+(?:[ ,;]|$))|(?<=[^\s:]) :(?=[0-9]+(?:[ ,;]|$))")
@@ -55,9 +59,13 @@ def read_entries(line: str) -> Iterator[Entry]:
         return
     line = _BINDING.sub("", line)
     line = _SPACED_COLON.sub(":", line.replace(" =", "=").replace("= ", "="))
-    entry = None
+    entry, words = None, 0
     for match in _WORD.finditer(line.rstrip(" ,;")):
         gap, word = match[1], match[2].strip("\"'")
+        if len(word) > MAX_WORD_LENGTH:
+            raise ValueError(f"{word[:80]!r}... is longer than the limit of {MAX_WORD_LENGTH:,} characters")
+        if (words := words + 1) > MAX_WORDS_A_HOST:
+            raise ValueError(f"a host has more words than the limit of {MAX_WORDS_A_HOST}")
         if not word:
             continue
         if word.startswith("-") and not (entry and _NUMBER.fullmatch(word)):
@@ -71,7 +79,7 @@ def read_entries(line: str) -> Iterator[Entry]:
         else:
             if entry:
                 yield _finished(entry)
-            entry = _host(word)
+            entry, words = _host(word), 0
             entry.follows_space = gap == " "
     if entry:
         yield _finished(entry)

@@ -23,7 +23,7 @@ MAX_ENTRIES = 1_000_000
 _INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\u2060\x1a]")
 _COMMENT = re.compile(r"#|(?<!:)//")
 _COMMENT_LINE = re.compile(r"^[ \t]*(?:#|//).*", re.MULTILINE)
-_JSON = re.compile(r"^[ \t]*(?:\{|\[\s*[\"{\]])", re.MULTILINE)
+_JSON = re.compile(r"^[ \t]*+(?:\{|\[\s*+[\"{\]])", re.MULTILINE)
 
 
 class EmptyList(BadInput):
@@ -81,6 +81,8 @@ def _line_entries(text: str, origin: str) -> Iterator[tuple[str, Entry]]:
 
 def _json_entries(text: str, origin: str) -> Iterator[tuple[str, Entry]]:
     """SageMaker's resourceconfig.json and SM_HOSTS, and what `prefect-horovod hosts --json` prints."""
+    if sum(map(text.count, "[{,")) > MAX_ENTRIES:
+        raise BadInput(f"{origin}: the JSON has more values than the limit of {MAX_ENTRIES:,}")
     try:
         document = json.loads(_COMMENT_LINE.sub("", text))
     except json.JSONDecodeError as error:

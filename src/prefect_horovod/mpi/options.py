@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from prefect_horovod.agent.masking import looks_secret
+from prefect_horovod.agent.secret_names import looks_secret
 from prefect_horovod.records.errors import BadInput
 
 MAPPING, RANKING, BINDING = "map-by", "rank-by", "bind-to"
@@ -81,7 +81,9 @@ def parse_options(words: Sequence[str]) -> dict[str, Option]:
             raise BadInput(f"{named} can't be among mpirun's options: {_INSTEAD[option.topic]}")
         if option.variable and looks_secret(*option.variable):
             name = option.variable[0]
-            raise BadInput(f"{name} looks secret, and mpirun's options are not: give it with --secret-env")
+            raise BadInput(
+                f"{name} looks secret, and mpirun's options are not: give it with --secret-env or --env"
+            )
         options.append(option)
     return by_topic(options)
 

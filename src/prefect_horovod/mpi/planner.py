@@ -7,6 +7,7 @@ from prefect_horovod.mpi import schedulers
 from prefect_horovod.mpi.command import PRESET_TOPICS
 from prefect_horovod.mpi.flavour import Flavour, detect
 from prefect_horovod.mpi.gpus import VISIBLE, gpu_share
+from prefect_horovod.mpi.inner_launchers import separate_trainings
 from prefect_horovod.mpi.network import Network, candidate_networks
 from prefect_horovod.mpi.options import Option, parse_options, parse_parameters
 from prefect_horovod.mpi.placement import follow_policy, place_ranks, slots_of
@@ -47,6 +48,9 @@ async def plan_launch(
     if not flavour.is_mpich:
         slots = {host.name: slots_of(host, gpus[host.name]) for host in allocation.hosts}
         placed = follow_policy(placed, slots, preset | options)
+
+    if refusal := separate_trainings(job, sum(map(len, placed.values()))):
+        raise Failure(refusal)
 
     if len(placed) == 1:
         network = {}

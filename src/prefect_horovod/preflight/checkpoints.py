@@ -64,7 +64,9 @@ async def _ready_spares(survey: Survey) -> list[Link]:
     async def prepare(link: Link) -> Link | None:
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(link.connect(), _SPARE_TIMEOUT)
-            await asyncio.wait_for(link.prepare_environment(survey.environment, survey.job), MARGIN)
+            await asyncio.wait_for(
+                link.prepare_environment(survey.environment, survey.job, survey.key), MARGIN
+            )
             return link
         return None
 

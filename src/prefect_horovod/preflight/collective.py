@@ -174,7 +174,9 @@ class Collective:
         allocation = survey.allocation.model_copy(update={"hosts": hosts, "spares": []})
         network = self._network and {name: self._network[name] for name in names}
         try:
-            trial = await run_trial(survey.fleet, allocation, self._job(timeout), network=network)
+            trial = await run_trial(
+                survey.fleet, allocation, self._job(timeout), network=network, key=survey.key
+            )
         except Failure as failure:
             tried = Tried(failure.cause)
         else:

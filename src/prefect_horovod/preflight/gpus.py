@@ -33,6 +33,7 @@ FIELDS = [
 
 _NO_GPU, _NO_DRIVER = 6, 9
 _RESET = "Reset it with `nvidia-smi --gpu-reset`, or reboot the host."
+_REPLACE = "Have the GPU replaced."
 _FABRIC_FIX = "Start nvidia-fabricmanager, in the driver's own version."
 _STATUSES = {
     _NO_GPU: ("nvidia-smi finds no GPU.", "Check `lspci`; in a container, pass `--gpus all`."),
@@ -43,6 +44,11 @@ _STATUSES = {
 _BROKEN = re.compile(r"requires reset|GPU is lost|fallen off|Unable to determine the device handle", re.I)
 # A desktop or an idle MIG instance holds a little.
 _IDLE_MIB, _BUSY_SHARE = 512, 0.1
+
+
+def is_of_hardware(finding: Finding) -> bool:
+    """As against one of the driver, or of a service."""
+    return finding.severity == "error" and finding.fix in (BROKEN_GPU.fix, _RESET, _REPLACE)
 
 
 def parse(query: GpuQuery) -> list[Gpu]:
@@ -154,7 +160,7 @@ def _health(gpu: Gpu) -> Iterator[Fault]:
     if errors := _number(gpu, "ecc.errors.uncorrected.volatile.total"):
         yield Fault("error", "gpu", "a GPU has uncorrected ECC errors.", BROKEN_GPU.fix, f" has {errors}")
     if gpu.get("remapped_rows.failure") in ("Yes", "1"):
-        yield Fault("error", "gpu", "a GPU failed to remap bad memory rows.", "Have the GPU replaced.")
+        yield Fault("error", "gpu", "a GPU failed to remap bad memory rows.", _REPLACE)
     if {gpu.get("remapped_rows.pending"), gpu.get("retired_pages.pending")} & {"Yes", "1"}:
         yield Fault("error", "gpu", "a GPU has bad memory that only a reset takes out of use.", _RESET)
     if (action := gpu.get("gpu_recovery_action", "None")) != "None":

@@ -97,7 +97,15 @@ class Survey:
         refusals: dict[str, RemoteError] = {n: e for n, e in errors.items() if isinstance(e, Refused)}
         logins = causes_of({name: error for name, error in errors.items() if name not in refusals})
         self.findings += [from_cause("login", cause) for cause in logins]
-        self.findings += [from_cause("environment", cause) for cause in causes_of(refusals)]
+        busy: dict[str, RemoteError] = {
+            n: e for n, e in refusals.items() if isinstance(e, Refused) and e.kind == "busy"
+        }
+        others = {name: error for name, error in refusals.items() if name not in busy}
+        self.findings += [from_cause("environment", cause) for cause in causes_of(others)]
+        if not self.job.busy_timeout:
+            self.findings += [from_cause("busy", cause) for cause in causes_of(busy)]
+        why = "the set-up command isn't run while another job does"
+        self.findings += unchecked("environment", "placement", dict.fromkeys(busy, why))
 
     async def _gather_from(self, host: Host) -> None:
         link = await self._log_in(host)
@@ -120,7 +128,7 @@ class Survey:
                 self.findings += unchecked("environment", "disk", {host.name: "a mount doesn't answer"})
             return
         if not (begun["prepared"] and patience is BRIEF):
-            await link.prepare_environment(self.environment, job)
+            await link.prepare_environment(self.environment, job, self.key)
         program, python, script, _ = self.command
         answer = await link.call(
             "facts.gather",

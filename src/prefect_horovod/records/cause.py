@@ -23,6 +23,7 @@ Category = Literal[
     "user_code",
     "diverged",
     "checkpoint",
+    "unfinished",
     "timeout",
     "cancelled",
     "unknown",

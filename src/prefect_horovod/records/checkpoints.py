@@ -7,6 +7,7 @@ from pydantic import Field, field_validator
 from prefect_horovod.records.base import Settings
 
 STEP_FIELD = re.compile(r"\{step(?::0?\d+d?)?\}")
+_NEVER_MATCHES = re.compile(r"\{[^{}]*\}|[*?]|\\d|\[\w-\w\]")
 
 
 class Checkpoints(Settings):
@@ -29,6 +30,10 @@ class Checkpoints(Settings):
     def _names_the_step(cls, pattern: str) -> str:
         if len(STEP_FIELD.findall(pattern.split("/")[0])) != 1:
             raise ValueError("the pattern needs {step} once, before any '/', as in 'model-{step}.pt'")
+        if unknown := _NEVER_MATCHES.search(STEP_FIELD.sub("", pattern)):
+            raise ValueError(
+                f"{unknown[0]!r} would never match: only {{step}} can vary in a checkpoint's name"
+            )
         return pattern
 
     @field_validator("also")
@@ -36,9 +41,11 @@ class Checkpoints(Settings):
     def _has_known_fields(cls, names: list[str]) -> list[str]:
         for name in names:
             try:
-                name.format(step=0, rank=0, local_rank=0)
-            except (KeyError, IndexError, ValueError):
-                raise ValueError(f"{name!r} can hold only {{step}}, {{rank}} and {{local_rank}}") from None
+                filled = name.format(step=0, rank=0, local_rank=0)
+            except (KeyError, IndexError, ValueError, AttributeError):
+                filled = "*"
+            if _NEVER_MATCHES.search(filled):
+                raise ValueError(f"only {{step}}, {{rank}} and {{local_rank}} can vary in {name!r}")
         return names
 
     @classmethod

@@ -19,6 +19,9 @@ Trigger = Literal[
     "nan_loss",
     "deadline",
     "lease_ended",  # no launcher came back in time, so the hosts ended the job
+    "out_of_reach",  # a host hasn't answered us for longer than the lease
+    "forgotten",  # nothing of it runs, and the hosts' record of how it ended has been deleted
+    "inner_launcher",  # see RankEvidence.inner_launcher
     "cancelled",
 ]
 
@@ -47,6 +50,8 @@ class RankEvidence(Record):
     ended_by_mpi: bool = False
     """MPI was already tearing the job down when this rank ended, so its ending is a consequence."""
     paused: bool = False
+    inner_launcher: str | None = None
+    """A launcher, such as torchrun, that this rank ran, and that started a training of its own."""
     exiting: bool = False
     """Its script is over, yet the process lives, as a rule in MPI_Finalize."""
     exiting_with: int | None = None
@@ -66,6 +71,8 @@ class HostEvidence(Record):
     lost: bool = False
     """Neither we nor its peers reach it, or it has restarted."""
     restarted: bool = False
+    unheard: bool = False
+    """It didn't answer, so its ranks are described as they were when it last did."""
     kernel_log: list[str] | None = None
     """Out-of-memory and Xid lines since the attempt began. None if the log can't be read."""
     oom_kills: int = 0
@@ -81,6 +88,10 @@ class Evidence(Record):
     silence: float = 0
     """Since the last progress on any rank, or since the launch."""
     made_progress: bool = False
+    unmatched_line: str | None = None
+    """The last line, if output still flows and the progress pattern has never matched."""
+    witnesses: list[str] = []
+    """The spares that were asked to reach the hosts, when we reached none."""
     resumed_from: int | None = None
     """The step of the checkpoint that the attempt was told to load."""
     ranks: list[RankEvidence] = []

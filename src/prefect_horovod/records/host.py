@@ -9,7 +9,17 @@ from pydantic import Field, SecretStr, field_validator
 from prefect_horovod.records.base import Settings
 
 _NAME = re.compile(r"\w[\w.-]{0,252}", re.ASCII)
+# Python takes any text after the % of an IPv6 address, and a name can reach the shell in a ProxyCommand.
+_ADDRESS = re.compile(r"[0-9A-Fa-f:.]+(?:%[\w.-]+)?", re.ASCII)
 _USER = re.compile(r"\w[\w.@\\$-]*")
+
+
+def _is_ipv6_address(name: str) -> bool:
+    try:
+        ipaddress.IPv6Address(name)
+    except ValueError:
+        return False
+    return bool(_ADDRESS.fullmatch(name))
 
 
 class Host(Settings):
@@ -28,12 +38,9 @@ class Host(Settings):
     @field_validator("name")
     @classmethod
     def _is_name_or_address(cls, name: str) -> str:
-        if not _NAME.fullmatch(name):
-            try:
-                ipaddress.IPv6Address(name)
-            except ValueError:
-                reason = "it starts with '-'" if name.startswith("-") else "use letters, digits, '.' and '-'"
-                raise ValueError(f"{name[:80]!r} is not a host name: {reason}") from None
+        if not _NAME.fullmatch(name) and not _is_ipv6_address(name):
+            reason = "it starts with '-'" if name.startswith("-") else "use letters, digits, '.' and '-'"
+            raise ValueError(f"{name[:80]!r} is not a host name: {reason}")
         return name
 
     @field_validator("user")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 
-from prefect_horovod.agent.masking import looks_secret
+from prefect_horovod.agent.secret_names import looks_secret, may_be_plain
 from prefect_horovod.records.base import Settings
 from prefect_horovod.records.cause import Sign, compile_pattern
 from prefect_horovod.records.checkpoints import Checkpoints
@@ -28,6 +28,9 @@ class Progress(Settings):
         default=[], description="Log files to read and collect besides the output. Globs; from the workdir."
     )
     total_steps: int | None = Field(default=None, ge=1, description="The last step, for the time left.")
+    until_done: bool = Field(
+        default=False, description="Resume a job that exits with 0 before its last step."
+    )
     stop_on_nan: bool = Field(default=False, description="End the job when the loss is NaN or infinite.")
 
     @field_validator("pattern")
@@ -36,6 +39,12 @@ class Progress(Settings):
         if not compile_pattern(pattern).groups:
             raise ValueError(r"the pattern needs a group that captures the step, as in 'step (\d+)'")
         return pattern
+
+    @model_validator(mode="after")
+    def _knows_when_it_is_done(self) -> "Progress":
+        if self.until_done and not self.total_steps:
+            raise ValueError("--until-done (until_done) needs --total-steps (total_steps)")
+        return self
 
 
 class Job(Settings):
@@ -52,6 +61,9 @@ class Job(Settings):
     env: dict[str, str] = Field(default={}, description="Variables for the ranks.")
     secrets: dict[str, SecretStr] = Field(
         default={}, description="Variables whose values are masked everywhere. Takes Secret blocks too."
+    )
+    not_secret: list[str] = Field(
+        default=[], description="Variables that are no secrets, despite their names."
     )
     upload: str | None = Field(default=None, description="A local folder to copy to every host's workdir.")
 
@@ -96,8 +108,10 @@ class Job(Settings):
         if isinstance(data.get("command"), str):
             raise ValueError('the command is a list of arguments, such as ["python", "train.py"]')
         env, secrets = dict(data.get("env") or {}), dict(data.get("secrets") or {})
+        plain = _plain_names(data, env)
         for name, value in list(env.items()):
-            if _is_wrapped(value) or (isinstance(value, str) and looks_secret(name, value)):
+            is_guessed = isinstance(value, str) and name not in plain and looks_secret(name, value)
+            if is_guessed or _is_wrapped(value):
                 secrets.setdefault(name, env.pop(name))
         return {**data, "env": env, "secrets": {name: _unwrap(value) for name, value in secrets.items()}}
 
@@ -112,16 +126,35 @@ class Job(Settings):
             if "\0" in text or len(text.encode(errors="surrogateescape")) > _LONGEST_ARGUMENT:
                 raise ValueError("an argument or variable can't hold a NUL character, or more than 128 KiB")
         for name in self.secrets:
+            if name in self.not_secret:
+                raise ValueError(f"{name} is given both as a secret and as not secret")
             if len(variables[name]) >= 8 and any(variables[name] in text for text in arguments):
                 raise ValueError(
                     f"the value of the secret {name} is in the command, where every user of a host could "
-                    "read it; have the script read the variable"
+                    "read it; have the script read the variable, or name it in --not-secret (not_secret)"
                 )
         return self
 
     def variables(self) -> dict[str, str]:
         """The job's variables with the secrets in clear, for sending to a host and for nothing else."""
         return {**self.env, **{name: value.get_secret_value() for name, value in self.secrets.items()}}
+
+
+def plain_names(job: Job) -> list[str]:
+    """The variables that hosts mustn't take for secrets by their names."""
+    return _plain_names(dict(job), job.env)
+
+
+def _plain_names(data: Mapping[str, Any], env: Mapping[str, Any]) -> list[str]:
+    """Those that the user names, and those whose value is a word that the job's own text holds."""
+    progress, named = data.get("progress"), data.get("not_secret")
+    pattern = progress.get("pattern") if isinstance(progress, Mapping) else getattr(progress, "pattern", "")
+    in_the_open = f"{data.get('command')} {data.get('workdir')} {pattern}"
+    words = (name for name, value in env.items() if isinstance(value, str) and value in in_the_open)
+    return [
+        *(named if isinstance(named, list | tuple) else []),
+        *(name for name in words if may_be_plain(str(name), env[name])),
+    ]
 
 
 def _is_wrapped(value: object) -> bool:

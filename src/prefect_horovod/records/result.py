@@ -6,6 +6,7 @@ from typing import Literal
 from prefect_horovod.records.base import Record
 from prefect_horovod.records.cause import Cause, Finding
 from prefect_horovod.records.events import Event
+from prefect_horovod.records.host import Host
 from prefect_horovod.records.stacks import StackGroup
 
 FORMAT = 1
@@ -44,11 +45,27 @@ class Timing(Record):
     """From then until the next launch."""
 
 
+class Unstopped(Record):
+    """A host on which ranks of an attempt that has ended may still run."""
+
+    host: Host
+    address: str | None = None
+    """At which its peers reach it."""
+    lease_ends: datetime
+    """By then it has ended them itself."""
+    marks_folder: bool = False
+    """Whether it keeps the checkpoint folder's mark fresh for as long as they run."""
+
+
 class Attempt(Record):
     number: int
     hosts: list[str]
     cause: Cause | None = None
     unconfirmed_hosts: list[str] = []
+    unstopped: list[Unstopped] | None = None
+    """Those of `unconfirmed_hosts` that are still in doubt. None until it has ended, and in older records."""
+    may_have_finished: bool = False
+    """No rank is known not to have finished: those that we didn't see finish, we didn't see at all."""
     ranks: list[Rank] = []
     started_at: datetime
     ended_at: datetime | None = None
@@ -56,10 +73,15 @@ class Attempt(Record):
     """The step of the checkpoint that it began from."""
     resumed_stamp: str | None = None
     """Tells that checkpoint from one of the same step that is written later."""
+    checkpoint_fault: Literal["damaged", "unseen"] | None = None
+    """Whether it failed because that checkpoint is damaged, or because a host doesn't see it."""
     trained: bool = False
     """Whether it got past start-up."""
     first_step: int | None = None
     last_step: int | None = None
+    highest_step: int | None = None
+    stride: int | None = None
+    """The steps between two that it logged."""
     steps_per_second: float | None = None
     longest_gap: float = 0
     """The longest silence that the job has come back from, in this attempt or an earlier one."""
@@ -79,7 +101,9 @@ class Attempt(Record):
 
     @property
     def saved_anew(self) -> bool:
-        return self.saved_step is not None and self.saved_step != self.resumed_from
+        return self.saved_step is not None and (
+            self.resumed_from is None or self.saved_step > self.resumed_from
+        )
 
 
 class Result(Record):
@@ -95,5 +119,7 @@ class Result(Record):
     """What preflight found."""
     events: list[Event] = []
     total_steps: int | None = None
+    stopped_short_at: int | None = None
+    """The step at which a job that succeeded ended, if that is short of `total_steps`."""
     effective_time: float | None = None
     """The share of the run's time, from 0 to 1, that went into training that was kept."""

@@ -25,6 +25,7 @@ from prefect_horovod.records.result import FORMAT, Result
 
 # Given up when logs have filled the disk, so that the verdict can still be written.
 _BALLAST = 1 << 20
+_LARGEST_RECORD_BYTES = 512 << 20
 
 
 def home() -> Path:
@@ -64,7 +65,10 @@ class RunFolder:
         return result
 
     def write_result(self, result: Result) -> None:
-        self._replace(self._result, result.model_dump_json(indent=1))
+        self.write_result_json(result.model_dump_json(indent=1))
+
+    def write_result_json(self, text: str) -> None:
+        self._replace(self._result, text)
 
     def read_run(self) -> Any:
         return self._read(self._run)
@@ -111,7 +115,6 @@ class RunFolder:
             with suppress(OSError, Superseded):
                 self.check_ours()
                 self._ballast.unlink(missing_ok=True)
-                self._stop.unlink(missing_ok=True)
             self._lock.close()
             self._lock = None
 
@@ -119,7 +122,7 @@ class RunFolder:
         """Remove the record of a run that never began."""
         self.let_go()
         with suppress(OSError):
-            for file in (self._result, self._run, self._launcher):
+            for file in (self._result, self._run, self._launcher, self._stop):
                 file.unlink(missing_ok=True)
             self.path.rmdir()
 
@@ -138,6 +141,11 @@ class RunFolder:
     def is_asked_to_stop(self) -> bool:
         return os.path.exists(self._stop)
 
+    def forget_stop(self) -> None:
+        """A request to stop holds, from launcher to launcher, until the run has ended."""
+        with suppress(OSError):
+            self._stop.unlink()
+
     def give_up_ballast(self) -> None:
         with suppress(OSError):
             self._ballast.unlink()
@@ -145,9 +153,13 @@ class RunFolder:
     def _read(self, file: Path) -> Any:
         with self._as_bad_input("read"):
             try:
+                if file.stat().st_size > _LARGEST_RECORD_BYTES:
+                    raise ValueError(f"it is larger than the limit of {_LARGEST_RECORD_BYTES >> 20} MiB")
                 return json.loads(file.read_bytes())
             except FileNotFoundError:
                 return None
+            except RecursionError:
+                raise BadInput(f"{file} is not a run's record: it is nested too deeply") from None
             except ValueError as error:
                 raise BadInput(f"{file} is not JSON: {error}") from None
 

@@ -5,7 +5,7 @@ from prefect_horovod.mpi.network import Network
 from prefect_horovod.mpi.planner import plan_launch
 from prefect_horovod.records.events import Event, now
 from prefect_horovod.records.folding import fold_hosts
-from prefect_horovod.recover.attempt import new_attempt
+from prefect_horovod.recover.attempt import launch_id, new_attempt
 from prefect_horovod.recover.handover import Memo, leave_memo
 from prefect_horovod.recover.ledger import Ledger
 from prefect_horovod.recover.resume import Resumer
@@ -16,13 +16,16 @@ from prefect_horovod.supervise.launch import Launch, lay_out
 async def open_attempt(
     crew: Crew, allocation: Allocation, network: Network | None, resumer: Resumer | None, ledger: Ledger
 ) -> Launch:
-    """Nothing runs until a supervisor watches it, and by then any launcher can find it. Raises Failure."""
+    """Nothing runs until a supervisor watches it, and by then any launcher can find it.
+
+    Raises Failure or AlreadyFinished.
+    """
     job, attempts, started_at = crew.job, ledger.result.attempts, now()
     posts = await crew.enlist(allocation.hosts)
     plan = await plan_launch([post.link for post in posts], allocation, job, crew.key, network)
-    saved = await resumer.choose(posts[0].link, plan, attempts) if resumer else None
+    saved = await resumer.choose(posts, plan, attempts) if resumer else None
     resume = saved.resume_arguments(job.checkpoints) if saved and job.checkpoints else []
-    launch = await lay_out(posts, job, plan, len(attempts) + 1, resume)
+    launch = await lay_out(posts, job, plan, len(attempts) + 1, resume, launch_id(started_at))
 
     attempt = new_attempt(launch, ledger.folder, started_at, attempts)
     if saved:
@@ -34,4 +37,5 @@ async def open_attempt(
     ledger.event(Event(kind="restart" if launch.number > 1 else "started", message=message))
     ledger.set_launch(launch)
     await leave_memo([crew.post(host) for host in launch.hosts], Memo(result=ledger.result, launch=launch))
+    await ledger.flushed()
     return launch

@@ -32,6 +32,11 @@ class Policy(Settings):
     max_attempts: int = Field(
         default=100, ge=1, description="Attempts in all, however well the job is doing."
     )
+    fallbacks: int = Field(
+        default=1,
+        ge=0,
+        description="Damaged checkpoints to go back over, until a newer one than any is saved.",
+    )
     actions: dict[Category, Action] = Field(default={}, description="Your own next step, by category.")
     backoff: float = Field(
         default=5, ge=0, description="Seconds before the second retry in a row. It doubles."
@@ -80,25 +85,57 @@ def decide(
         ceiling = min(policy.max_backoff, policy.backoff * 2 ** min(len(streak) - 2, 40))
         delay = ceiling * (1 + (random.random() if jitter is None else jitter)) / 2
     hosts = tuple(failed.cause.hosts) if action == "replace" else ()
-    step = f"Replace {fold_hosts(hosts)} and retry" if hosts else "Retry"
+    step = f"Replace {fold_hosts(hosts)} and retry" if hosts else "Retry" if streak else "Resume"
     when = f" in {delay:.0f} s" if delay >= 1 else ""
     return Decision(
         "replace" if hosts else "retry", f"{step}{when}{f': {why}' if why else ''}.", hosts, delay
     )
 
 
+def condemned(attempts: Sequence[Attempt], policy: Policy) -> list[Attempt]:
+    """Those whose checkpoints are passed over as damaged. Saving the same steps again allows no more."""
+    found, in_a_row = [], 0
+    for attempt, gained in zip(attempts, _gains(attempts), strict=True):
+        in_a_row = 0 if gained else in_a_row
+        if attempt.checkpoint_fault == "damaged":
+            in_a_row += 1
+            found += [attempt] if in_a_row <= policy.fallbacks else []
+    return found
+
+
+def _gains(attempts: Sequence[Attempt]) -> list[bool]:
+    """Whether each saved a checkpoint beyond all that there had been."""
+    gains, newest = [], -1
+    for attempt in attempts:
+        newest = max(newest, -1 if attempt.resumed_from is None else attempt.resumed_from)
+        saved = -1 if attempt.saved_step is None else attempt.saved_step
+        gains.append(saved > newest)
+        newest = max(newest, saved)
+    return gains
+
+
 def _streak(current: list[Attempt]) -> list[Attempt]:
-    """The failures since the newest checkpoint was saved."""
-    starts = [index for index, attempt in enumerate(current) if attempt.saved_anew]
-    return current[max(starts, default=0) :]
+    """The failures since the newest checkpoint was saved. A job that only needs resuming hasn't failed."""
+    start = max((index for index, gained in enumerate(_gains(current)) if gained), default=None)
+    if start is None:
+        return current
+    return current[start + (_category(current[start]) == "unfinished") :]
 
 
 def _by_cause(
     attempts: Sequence[Attempt], streak: list[Attempt], cause: Cause, policy: Policy, spares: bool
 ) -> tuple[Action, str]:
     failed, category = attempts[-1], cause.category
+    if failed.may_have_finished:
+        return "stop", "the job may have finished, and mustn't run twice"
+    if category == "unfinished" and streak:
+        return "stop", "it saved no newer checkpoint, so another attempt would get no further"
     if category in policy.actions and category not in ("timeout", "cancelled"):
         return policy.actions[category], f"the policy says so for {category}"
+    if category == "unfinished":
+        return "retry", f"from the checkpoint of step {failed.saved_step}"
+    if failed.checkpoint_fault == "unseen" and spares:
+        return "replace", ""
     if category in _STOP:
         return "stop", "another attempt would end in the same way"
     if category in _STOP_AT_START_UP and not any(
@@ -110,14 +147,18 @@ def _by_cause(
     if category == "checkpoint":
         if failed.resumed_from is None:
             return "stop", "the checkpoint wasn't one that we chose"
+        if failed.checkpoint_fault != "damaged":
+            return "retry", "from the same checkpoint, since nothing shows that it is damaged"
+        if not any(each is failed for each in condemned(attempts, policy)):
+            return "stop", f"`fallbacks` allows going back over {policy.fallbacks} damaged checkpoint(s) only"
         return "retry", f"from the checkpoint before step {failed.resumed_from}"
     if category == "user_code" and any(_category(attempt) == category for attempt in streak[:-1]):
         return "stop", "the script failed again, with no new checkpoint in between"
     if category == "toolchain":
-        if spares and _is_one_of_many(failed) and not _followed_the_rank(attempts):
+        if spares and _is_one_of_many(failed) and not followed_the_rank(attempts):
             return "replace", "only that host differs"
         return "stop", "the software must be mended first"
-    if category in _SWAP_IF_TWICE and _followed_the_rank(attempts):
+    if category in _SWAP_IF_TWICE and followed_the_rank(attempts):
         return "retry", "the fault followed the rank to another host, so look at the data or the script"
     if category in _SWAP_IF_TWICE and spares and _is_culprit_again(attempts):
         return "replace", "it was the culprit twice"
@@ -139,7 +180,7 @@ def _is_culprit_again(attempts: Sequence[Attempt]) -> bool:
     )
 
 
-def _followed_the_rank(attempts: Sequence[Attempt]) -> bool:
+def followed_the_rank(attempts: Sequence[Attempt]) -> bool:
     """Whether the same rank has failed in the same way on another host."""
     *earlier, failed = attempts
     now = failed.cause

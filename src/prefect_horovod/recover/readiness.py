@@ -8,8 +8,9 @@ from prefect_horovod.preflight import Report
 from prefect_horovod.records.cause import Cause
 from prefect_horovod.records.errors import Failure
 from prefect_horovod.records.events import Event
+from prefect_horovod.recover.checkpoint_folder import CheckpointFolder
+from prefect_horovod.recover.pending import PendingCleanup
 from prefect_horovod.recover.roster import Roster
-from prefect_horovod.recover.stragglers import Stragglers
 
 _LOOK_EVERY = 1
 # sshd restarts, and networks hiccup. Neither is a reason to give up a host at once.
@@ -17,18 +18,23 @@ _PATIENCE_WITH_SSH = 60
 
 
 async def make_ready(
-    roster: Roster, stragglers: Stragglers, report: Report | None, wait: float, tell: Callable[[Event], None]
+    roster: Roster,
+    pending: PendingCleanup,
+    folder: CheckpointFolder | None,
+    report: Report | None,
+    wait: float,
+    tell: Callable[[Event], None],
 ) -> Report:
     """`report` is a check that is still fresh, if there is one. Raises Failure after `wait` seconds."""
     began, said = time.monotonic(), False
     while True:
         report = report or await roster.check()
         problems: list[Cause] = [
+            *await pending.dangers(roster.links_up(), folder.quiet_for if folder else 0),
             *await roster.in_quarantine(),
             *(finding for finding in report.findings if finding.severity == "error"),
-            *await stragglers.dangers(roster.links_up()),
         ]
-        problems += [_unswept(host.name) for host in roster.hosts if host.name in stragglers]
+        problems += [_unswept(host.name) for host in roster.hosts if host.name in pending]
         if not problems:
             return report
         report, waited = None, time.monotonic() - began
@@ -42,7 +48,8 @@ async def make_ready(
             raise Failure(Cause.model_validate(problems[0].model_dump()))
         if not said:
             said = True
-            message = f"Waiting up to {wait:.0f} s for the hosts, or for a spare. {problems[0].summary}"
+            why = f"{problems[0].summary} {problems[0].fix}"
+            message = f"Waiting up to {wait:.0f} s for the hosts, or for a spare. {why}"
             tell(Event(kind="warning", message=message, hosts=problems[0].hosts))
         await asyncio.sleep(min(_LOOK_EVERY + waited / 10, 15, wait - waited))
 

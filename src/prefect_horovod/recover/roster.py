@@ -23,6 +23,7 @@ from prefect_horovod.supervise.crew import Crew
 
 _STORE_TIMEOUT = 3
 _SPARE_AGAIN_AFTER = 10
+_WITNESSES = 3
 
 
 class Roster:
@@ -81,8 +82,15 @@ class Roster:
             self._barred = {record.identity: record for record in records}
         return [cause for link in self.links_up() if (cause := self._bar_on(link))]
 
-    async def condemn(self, cause: Cause, seconds: float) -> None:
-        for link in map(self._crew.fleet.link, (host for host in self.hosts if host.name in cause.hosts)):
+    async def spare_links(self) -> list[Link]:
+        """A few spares that answer."""
+        return list(
+            (await self._crew.fleet.connect(self.allocation.spares[:_WITNESSES], wait=0)).values.values()
+        )
+
+    async def condemn(self, names: Collection[str], cause: Cause, seconds: float) -> None:
+        links = (self._crew.fleet.link(host) for host in self.hosts if host.name in names)
+        for link in (link for link in links if link.connections):
             record = Quarantined(
                 identity=link.machine.identity,
                 host=link.name,

@@ -8,27 +8,32 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NoReturn
 
-from prefect_horovod.diagnose import diagnose, group_stacks
+from prefect_horovod.diagnose import diagnose
 from prefect_horovod.hosts import Allocation
 from prefect_horovod.preflight import Checks, Report
 from prefect_horovod.records.cause import Cause
-from prefect_horovod.records.errors import Failure, TrainingFailed
+from prefect_horovod.records.errors import Failure, Superseded, TrainingFailed
 from prefect_horovod.records.events import Event, EventKind, now
 from prefect_horovod.records.evidence import Evidence, Trigger
+from prefect_horovod.records.folding import fold_hosts
 from prefect_horovod.records.job import Job
 from prefect_horovod.records.result import Attempt, Result
 from prefect_horovod.recover import attempt as entry
-from prefect_horovod.recover.handover import Memo, find_memo, leave_memo
+from prefect_horovod.recover.checkpoint_folder import CheckpointFolder
+from prefect_horovod.recover.diagnosis import diagnose_safely
+from prefect_horovod.recover.folder_watch import FolderWatch
+from prefect_horovod.recover.handover import Memo, catch_up, leave_memo
 from prefect_horovod.recover.launching import open_attempt
 from prefect_horovod.recover.ledger import Ledger
+from prefect_horovod.recover.pending import PendingCleanup
 from prefect_horovod.recover.policy import Decision, Policy, decide, since_last_stop
+from prefect_horovod.recover.postmortem import Postmortem
 from prefect_horovod.recover.quarantine import Quarantine
 from prefect_horovod.recover.readiness import make_ready
-from prefect_horovod.recover.resume import Resumer
+from prefect_horovod.recover.resume import AlreadyFinished, FolderUnseen, Resumer
 from prefect_horovod.recover.roster import Roster
-from prefect_horovod.recover.stragglers import Stragglers
 from prefect_horovod.remote.fleet import Fleet
-from prefect_horovod.supervise.crew import Crew
+from prefect_horovod.supervise.crew import Crew, Post
 from prefect_horovod.supervise.launch import Launch
 from prefect_horovod.supervise.progress import Pace
 from prefect_horovod.supervise.racing import alongside
@@ -38,6 +43,7 @@ from prefect_horovod.supervise.verdict import Verdict
 # Prefect kills a cancelled run after 30 s.
 CANCEL_GRACE = 15
 _BEFORE_THE_SCHEDULER = 10
+_ASK_HOSTS_EVERY_SECONDS = 2
 
 
 class _AskedToStop(Exception):
@@ -61,29 +67,43 @@ class Run:
         self.ledger = ledger
         self.crew = Crew(Fleet(allocation.ssh), job, ledger.result.key, label, allocation.ends_at)
         self.roster = Roster(self.crew, allocation, checks, quarantine, ledger.event)
+        self.pending = PendingCleanup(self.crew, lambda: self.result.attempts, ledger.event)
         self._job, self._policy = job, policy
-        self._stragglers = Stragglers(self.crew, ledger.event)
-        self._resumer = Resumer(self.crew, job.checkpoints, ledger.event) if job.checkpoints else None
+        self._folder = CheckpointFolder(self.crew, job.checkpoints) if job.checkpoints else None
+        self._resumer = Resumer(self._folder, self.crew.key, policy, ledger.event) if self._folder else None
+        self._postmortem = Postmortem(job, policy, ledger, self.roster, self._resumer)
         self._supervisor: Supervisor | None = None
+        self._folder_watch: FolderWatch | None = None
         self._decision: Decision | None = None
         self._fresh_check: Report | None = None
         self._is_asked_to_stop = False
+        self._failed_stop: Cause | None = None
+        self._has_all_logs = True
 
     @property
     def result(self) -> Result:
         return self.ledger.result
 
+    @property
+    def _should_stop(self) -> bool:
+        return self._is_asked_to_stop or self.ledger.is_asked_to_stop
+
     async def look_for_job(self) -> bool:
-        """Whether an attempt is under way, or has ended unseen. If so, the next `attempt` attaches to it."""
-        ours = Memo(result=self.result, launch=self.ledger.launch)
-        memo = await find_memo(self.crew, self.roster.allocation, ours.launch.hosts if ours.launch else ())
-        if memo and memo.age > ours.age:
-            self.ledger.adopt(memo.result, memo.launch)
+        """Whether an attempt is under way, or has ended unseen. If so, the next `attempt` attaches to it.
+
+        Raises BadInput if one is, and nothing says where.
+        """
+        await catch_up(self.crew, self.roster.allocation, self.ledger)
+        self.pending.complete_old_record([*self.roster.hosts, *self.roster.allocation.spares])
         current = since_last_stop(self.result.attempts)
-        if current and not self.ledger.launch:  # The last launcher left off between two attempts.
+        if current and not self.ledger.launch and self.result.status == "running":
+            # The last launcher left off between two attempts.
             self.roster.reseat(current[-1])
-            self._decision = replace(self._decide(), delay=0)
-        return self.ledger.launch is not None
+            if current[-1].cause:
+                self._decision = replace(self._decide(), delay=0)
+            else:
+                self._succeed()
+        return self.ledger.launch is not None or self.result.status == "succeeded"
 
     def take_preflight(self, report: Report) -> None:
         self.roster.reference = self._fresh_check = report
@@ -92,15 +112,18 @@ class Run:
     async def attempt(self) -> None:
         """Attach or launch, and see it through. Raises TrainingFailed, which says whether to call again."""
         try:
-            await alongside(self._attempt(), self._keep_record(), self._stragglers.keep_sweeping())
+            if self._should_stop:
+                raise _AskedToStop
+            if self.result.status == "running":
+                await alongside(self._attempt(), self._keep_record(), self.pending.keep_sweeping())
         except _AskedToStop:
             await self.cancel(CANCEL_GRACE if self._is_asked_to_stop else self._job.grace)
         if self.result.status == "succeeded":
             return
-        cause = self.result.cause or self.result.attempts[-1].cause
+        cause = self._failed_stop or self.result.cause or self.result.attempts[-1].cause
         assert cause
         failure = TrainingFailed(cause, self.result)
-        failure.retryable = self.result.status == "running"
+        failure.retryable = self.result.status == "running" and not self._failed_stop
         raise failure
 
     async def attempts(self, on_ending: Callable[[TrainingFailed | None], None] = lambda _: None) -> None:
@@ -119,45 +142,60 @@ class Run:
         self._is_asked_to_stop = True
 
     async def cancel(self, grace: float = CANCEL_GRACE) -> None:
-        if self.result.status != "running":
+        """If no host can be reached, nothing is stopped, and the run stays as it is."""
+        if self.result.status != "running" or self._failed_stop:
             return
         if self.ledger.launch:
-            self._supervisor = self._supervisor or self._supervise(self.ledger.launch, attached=True)
+            self._supervisor = self._supervisor or await self._supervise(self.ledger.launch, attached=True)
             await self._end("cancelled", min(grace, self._job.grace))
-        if self.result.status == "running":
+        if self.result.status == "running" and not self._failed_stop:
             self._give_up(_cause_of("cancelled"))
 
     async def close(self) -> None:
         """Let go of the hosts. A job that hasn't ended goes on there, under its lease."""
         try:
-            if self.result.status != "running":
-                if self._resumer:
-                    await self._resumer.release()
-                await self.crew.dismiss()
+            with suppress(Superseded):
+                if self.result.status != "running":
+                    await self._leave_hosts()
         finally:
             await self.crew.fleet.close()
-            self.ledger.folder.let_go()
+            await self.ledger.let_go()
 
     def give_up_for_now(self) -> None:
         """For a caller that may or may not try again, in a `Run` of its own."""
         if self.result.status == "running" and self.result.attempts and not self.ledger.launch:
             self.ledger.conclude("failed", self.result.attempts[-1].cause)
 
+    async def _leave_hosts(self) -> None:
+        is_stored = await self.ledger.flushed() and self._has_all_logs
+        if self.pending.is_dangerous:  # Whoever runs the job next must know, with or without our folder.
+            return await leave_memo(self._posts_up(), Memo(result=self.result, launch=None))
+        if self._folder:
+            await self._folder.release()
+        if is_stored:
+            await self.crew.dismiss()
+
     async def _attempt(self) -> None:
         if self.ledger.launch:
-            self._supervisor = self._supervise(self.ledger.launch, attached=True)
+            self._supervisor = await self._supervise(self.ledger.launch, attached=True)
             self._tell("attached", f"Attached to attempt {self.ledger.launch.number}.")
         else:
+            holding = [self._folder.keep_holding(self._posts_up)] if self._folder else []
             try:
-                await alongside(self._recover(), *([self._resumer.keep_holding()] if self._resumer else []))
+                await alongside(self._recover(), self._hear_stop_by_key(), *holding)
             except Failure as failure:
                 return self._give_up(self._deepest(failure.cause))
             try:
                 self._supervisor = await self._launch()
+            except AlreadyFinished:
+                return self._finished_unseen()
             except Failure as failure:
-                return self._after_failure(self._unlaunched(failure.cause))
+                return self._after_failure(self._unlaunched(failure))
+        watching = [self._folder_watch.run()] if self._folder_watch else []
         try:
-            verdict = await self._supervisor.watch(time.monotonic() + self._seconds_left())
+            verdict = await alongside(
+                self._supervisor.watch(time.monotonic() + self._seconds_left()), *watching
+            )
         except Failure as failure:
             return await self._end("mpi_failed", self._job.grace, failure.cause)
         await self._end(verdict, self._job.grace)
@@ -167,7 +205,7 @@ class Run:
         if decision is None:
             if not self._fresh_check:
                 await self.crew.fleet.connect(self.roster.hosts)
-            self._fresh_check, wait = self._fresh_check or Report(), 0
+            self._fresh_check, wait = self._fresh_check or Report(), wait if any(self.pending) else 0
         else:
             if decision.delay:
                 await asyncio.sleep(min(decision.delay, self._seconds_left()))
@@ -179,7 +217,7 @@ class Run:
                 self._fresh_check = None
         wait = min(wait, self._seconds_left())
         self._fresh_check = await make_ready(
-            self.roster, self._stragglers, self._fresh_check, wait, self.ledger.event
+            self.roster, self.pending, self._folder, self._fresh_check, wait, self.ledger.event
         )
         if not self._seconds_left():
             raise Failure(_cause_of("deadline"))
@@ -187,17 +225,25 @@ class Run:
     async def _launch(self) -> Supervisor:
         network = self._fresh_check.network if self._fresh_check else None
         launch = await open_attempt(self.crew, self.roster.allocation, network, self._resumer, self.ledger)
-        await self.crew.dismiss_all_but([*(host.name for host in launch.hosts), *self._stragglers])
-        return self._supervise(launch, attached=False)
+        await self.crew.dismiss_all_but([*(host.name for host in launch.hosts), *self.pending])
+        return await self._supervise(launch, attached=False)
 
-    def _supervise(self, launch: Launch, attached: bool) -> Supervisor:
+    async def _supervise(self, launch: Launch, attached: bool) -> Supervisor:
         attempt = self.result.attempts[-1]
         pace = Pace(self._job.progress, time.monotonic(), attempt.longest_gap)
         pace.first_step, pace.step, pace.losses = attempt.first_step, attempt.last_step, attempt.losses
+        pace.highest_step = attempt.highest_step
+        pace.has_matched = any(each.last_step is not None for each in self.result.attempts)
         supervisor = Supervisor(self.crew, launch, self.ledger.folder, pace, self.ledger)
-        supervisor.on_stall = self._on_stall
-        for feed in supervisor.feeds if attached else []:
-            feed.reread()
+        supervisor.on_stall, supervisor.find_spares = self._on_stall, self.roster.spare_links
+        for feed in supervisor.feeds:
+            feed.finished = {each.rank for each in attempt.ranks if each.role == "finished"} & {
+                *feed.host.ranks
+            }
+        if attached:
+            await supervisor.attach()
+        if self._folder:
+            self._folder_watch = FolderWatch(self._folder, supervisor, self._job, self.ledger.event)
         self.roster.reseat(attempt, launch.hosts)
         return supervisor
 
@@ -205,41 +251,71 @@ class Run:
         supervisor, attempt = self._supervisor, self.result.attempts[-1]
         assert supervisor
         ending = await supervisor.end(verdict, grace)
-        answering = [feed for feed in supervisor.feeds if feed.name not in ending.unconfirmed]
-        if evidence := ending.evidence:
-            evidence.resumed_from = attempt.resumed_from
-            if verdict not in ("cancelled", "deadline", "lease_ended"):
-                self._fresh_check = await self.roster.check(without=ending.unconfirmed)
-                for host in evidence.hosts:
-                    host.findings = [each for each in self._fresh_check.findings if host.name in each.hosts]
-            with suppress(OSError):
-                self.ledger.folder.write_evidence(attempt.number, evidence)
-            cause = cause or diagnose(evidence, self._job.signs)
-            if cause.category == "gpu" and self._policy.quarantine_for:
-                await self.roster.condemn(cause, self._policy.quarantine_for)
-        if self._resumer:
-            judged = [*self.result.attempts[:-1], attempt.model_copy(update={"cause": cause})]
-            links = [feed.post.link for feed in answering]
-            attempt.saved_step = await self._resumer.newest_step(links, supervisor.launch.plan, judged)
-        entry.finish(attempt, supervisor, ending, cause)
-        self._supervisor = None
-        for feed in supervisor.feeds:
-            if feed.name in ending.unconfirmed:
-                self._stragglers.add(feed)
-                self._fresh_check = None
-        if cause is None:
-            self.ledger.conclude("succeeded", None, Event(kind="finished", message="The job has finished."))
+        answering = [feed.post for feed in supervisor.feeds if feed.name not in ending.unconfirmed]
+        if (
+            verdict == "cancelled"
+            and ending.evidence
+            and not ending.reached_any
+            and self._may_still_run(attempt)
+        ):
+            return self._fail_to_stop(attempt)
+        check = await self._postmortem.complete(supervisor, ending, cause, self._folder_watch)
+        self._supervisor, self._fresh_check = None, None if ending.unconfirmed else check
+        self._has_all_logs = supervisor.logs.disk.is_idle
+        self.pending.harmless.update(feed.name for feed in supervisor.feeds if feed.cut_off)
+        if attempt.cause is None:
+            self._succeed()
         else:
+            if verdict == "cancelled":
+                attempt.cause = _cause_of("cancelled")
             self._after_failure(attempt)
         self.ledger.set_launch(None)
         if self.result.status == "running":
-            await leave_memo([feed.post for feed in answering], Memo(result=self.result, launch=None))
+            await leave_memo(answering, Memo(result=self.result, launch=None))
 
-    def _unlaunched(self, cause: Cause) -> Attempt:
+    def _may_still_run(self, attempt: Attempt) -> bool:
+        assert self._supervisor
+        is_cut_off = all(feed.cut_off for feed in self._supervisor.feeds)
+        return not is_cut_off and not entry.has_lease_ended(attempt, self._job)
+
+    def _fail_to_stop(self, attempt: Attempt) -> None:
+        attempt.unconfirmed_hosts = attempt.hosts
+        self._failed_stop = Cause(
+            category="ssh",
+            summary=f"The job wasn't stopped: we can't reach {fold_hosts(attempt.hosts)}.",
+            fix="Run `prefect-horovod stop` once they answer, with any SSH options that it takes.",
+            hosts=attempt.hosts,
+        )
+        self._tell("warning", f"{self._failed_stop.summary} {self._failed_stop.fix}", self._failed_stop)
+        self.ledger.keep_stop_request()
+        self.ledger.save()
+
+    def _succeed(self) -> None:
+        self.ledger.conclude("succeeded", None, Event(kind="finished", message="The job has finished."))
+
+    def _finished_unseen(self) -> None:
+        """The last launch had finished before its hosts were lost."""
+        attempt = [each for each in self.result.attempts if each.ranks][-1]
+        del self.result.attempts[attempt.number :]
+        entry.mark_finished(attempt)
+        self._postmortem.judge_exit(attempt, read_all=False)
+        if attempt.cause:
+            self._after_failure(attempt)
+        else:
+            self._succeed()
+
+    def _unlaunched(self, failure: Failure) -> Attempt:
         attempts, self._fresh_check = self.result.attempts, None
         hosts = [host.name for host in self.roster.hosts]
         attempts.append(
-            Attempt(number=len(attempts) + 1, hosts=hosts, cause=cause, started_at=now(), ended_at=now())
+            Attempt(
+                number=len(attempts) + 1,
+                hosts=hosts,
+                cause=failure.cause,
+                started_at=now(),
+                ended_at=now(),
+                checkpoint_fault="unseen" if isinstance(failure, FolderUnseen) else None,
+            )
         )
         return attempts[-1]
 
@@ -248,7 +324,9 @@ class Run:
         assert cause
         self._decision = self._decide()
         attempt.action, attempt.next_step = self._decision.action, self._decision.reason
-        if cause.category != "cancelled":
+        if cause.category == "unfinished" and attempt.action != "stop":
+            self._tell("notice", f"{cause.summary} {attempt.next_step}")
+        elif cause.category != "cancelled":
             kind: EventKind = cause.category if cause.category in ("hang", "host_lost") else "failed"
             self._tell(kind, f"Attempt {attempt.number} failed. {cause.summary} {attempt.next_step}", cause)
         if attempt.action == "stop":
@@ -274,10 +352,12 @@ class Run:
 
     def _deepest(self, problem: Cause) -> Cause:
         """A host that we waited for in vain is still told by what it did to the last attempt."""
-        if self._decision is None or problem.category == "timeout":
+        if self._decision is None or problem.category in ("timeout", "cancelled"):
             return problem
         last = self.result.attempts[-1]
         last.next_step = f"Stopped: the hosts weren't fit in time, and there was no spare. {problem.summary}"
+        if self.pending.is_dangerous:  # The user must confirm that it has stopped, and `problem` says how.
+            return problem
         return last.cause if last.cause and set(problem.hosts) & set(self._decision.hosts) else problem
 
     def _seconds_left(self) -> float:
@@ -289,21 +369,32 @@ class Run:
         return max(0, left)
 
     async def _keep_record(self) -> NoReturn:
-        while not self._is_asked_to_stop and not self.ledger.folder.is_asked_to_stop():
-            await asyncio.sleep(1)
-            self.ledger.folder.check_ours()
+        while not self._should_stop:
+            await asyncio.sleep(0.9)
+            self.ledger.look_at_folder()
+            await asyncio.sleep(0.1)
             if self._supervisor:
                 entry.refresh(self.result.attempts[-1], self._supervisor)
             self.ledger.save_if_due()
         raise _AskedToStop
 
-    def _on_stall(self, evidence: Evidence, is_hang: bool) -> None:
-        cause = diagnose(evidence, self._job.signs)
-        self.result.attempts[-1].stacks = group_stacks(evidence)
+    async def _hear_stop_by_key(self) -> NoReturn:
+        """Between attempts. During one, the hosts' news tells of it."""
+        while not await self.crew.was_stopped_by_key([post.link for post in self._posts_up()]):
+            await asyncio.sleep(_ASK_HOSTS_EVERY_SECONDS)
+        raise Failure(_cause_of("cancelled"))
+
+    def _posts_up(self) -> list[Post]:
+        pending = set(self.pending)
+        return [self.crew.post(link.host) for link in self.roster.links_up() if link.name not in pending]
+
+    async def _on_stall(self, evidence: Evidence, is_hang: bool) -> None:
+        diagnosis = await diagnose_safely(evidence, self._job.signs)
+        self.result.attempts[-1].stacks = diagnosis.stacks
         opening = (
             "The job hangs, and warn_only leaves it running." if is_hang else "The job is unusually quiet."
         )
-        self._tell("hang" if is_hang else "slow", f"{opening} {cause.summary}", cause)
+        self._tell("hang" if is_hang else "slow", f"{opening} {diagnosis.cause.summary}", diagnosis.cause)
 
     def _tell(self, kind: EventKind, message: str, cause: Cause | None = None) -> None:
         hosts, ranks = (cause.hosts, cause.ranks) if cause else ([], [])

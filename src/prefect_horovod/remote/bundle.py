@@ -18,7 +18,8 @@ _PORTABLE = 2
 _PYC_HEADER = MAGIC_NUMBER + bytes(12)
 # What mpirun and the ranks run from disk, and all that it imports.
 _ON_DISK = """
-    __init__ capped_log cell custody framing litter masking processes rank refusal session state stop wrapper
+    __init__ capped_log cell framing litter masking nested processes rank refusal secret_names session state
+    stop termination upkeep wrapper
 """
 
 

@@ -18,6 +18,7 @@ _REFUSALS: dict[str, tuple[Category, str, str]] = {
         "{hosts}: in use by {message}.",
         "Wait for that job (--busy-timeout), end it with `prefect-horovod stop`, or pass --share-hosts.",
     ),
+    "cancelled": ("cancelled", "The job was stopped by its key.", "Run it again when you are ready."),
     "workdir": ("toolchain", "On {hosts}, {message}.", "Create it there, or name another with --workdir."),
     "setup": ("toolchain", "On {hosts}, {message}", "Run the set-up command there over `ssh`, and mend it."),
     "state_dir": (
@@ -34,6 +35,7 @@ _REFUSALS: dict[str, tuple[Category, str, str]] = {
 _BY_ERRNO: dict[int | None, tuple[Category, str]] = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EROFS), ("disk", _STATE_DIR_FIX)),
     **dict.fromkeys((errno.EMFILE, errno.EAGAIN), ("limits", "Raise `ulimit -n` and `ulimit -u` there.")),
+    errno.ENOMEM: ("host_memory", "Free some memory there."),
     errno.EACCES: ("disk", "Give the log-in user the right to write there, or choose another folder."),
 }
 

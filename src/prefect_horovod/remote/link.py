@@ -1,6 +1,7 @@
 """The connection to one host's agent."""
 
 import asyncio
+import signal
 import sys
 import time
 from contextlib import suppress
@@ -9,7 +10,7 @@ from typing import Any
 import asyncssh
 
 from prefect_horovod.records.host import Host, SSHSettings
-from prefect_horovod.records.job import Job
+from prefect_horovod.records.job import Job, plain_names
 from prefect_horovod.remote import bundle
 from prefect_horovod.remote.channel import Channel
 from prefect_horovod.remote.dialer import Dialer
@@ -84,18 +85,23 @@ class Link:
             raise NoAnswer("not connected")
         return await self._channel.request(function, arguments, blob, deadline)
 
-    async def prepare_environment(self, name: str, job: Job) -> str:
-        """Have the agent keep the ranks' environment under `name`, for this connection. Gives its workdir."""
-        workdir: str = await self.call(
+    async def prepare_environment(self, name: str, job: Job, key: str | None = None) -> None:
+        """Have the agent keep the ranks' environment under `name`, for this connection.
+
+        It runs the set-up command, so it is refused while a job other than `key` runs there.
+        """
+        await self.call(
             "environment.prepare",
             deadline=_SETUP_TIMEOUT,
-            name=name,
-            variables=job.variables(),
-            secret_names=list(job.secrets),
-            workdir=job.workdir,
             setup=job.setup,
+            key=key,
+            share=job.share_hosts,
+            **_environment(name, job),
         )
-        return workdir
+
+    async def recall_environment(self, key: str, job: Job) -> None:
+        """Have the agent keep enough of a launched job's environment to watch it. Nothing is run."""
+        await self.call("environment.recall", **_environment(key, job))
 
     def drop(self) -> None:
         if self._pinger:
@@ -106,6 +112,8 @@ class Link:
     async def close(self) -> None:
         self.drop()
         if self._local:
+            with suppress(ProcessLookupError):
+                self._local.send_signal(signal.SIGCONT)  # One that was stopped can't see its input end.
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._local.wait(), 2)
 
@@ -148,3 +156,13 @@ class Link:
                 except RemoteError:
                     if channel.last_heard < asked:
                         channel.close()
+
+
+def _environment(name: str, job: Job) -> dict[str, Any]:
+    return {
+        "name": name,
+        "variables": job.variables(),
+        "secret_names": list(job.secrets),
+        "plain_names": plain_names(job),
+        "workdir": job.workdir,
+    }

@@ -31,6 +31,11 @@ class Machine(Record):
     python: str
     """The version that runs the agent, which need not be the job's."""
 
+    @property
+    def boot(self) -> str:
+        """Changes when the machine restarts, or the container that stands for it, and at no other time."""
+        return self.instance.partition(" ")[0]
+
     @field_validator("identity", mode="before")
     @classmethod
     def _digest(cls, parts: list[str] | str) -> str:

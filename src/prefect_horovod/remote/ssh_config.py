@@ -26,6 +26,8 @@ _WORD = re.compile(r"""#.*|(?:"[^"]*"|'[^']*'|\\.|[^\s"'])+""")
 _QUOTING = re.compile(r""""([^"]*)"|'([^']*)'|\\([\\"' ])""")
 _TOKEN = re.compile(r"%(.)|\$\{(\w+)\}")
 _ADDING_UP = ("certificatefile", "identityfile")
+# %r puts the user's name into a ProxyCommand or a `Match exec` unquoted. A machine's account ends in $.
+_SHELL_SYNTAX = re.compile(r"""^-|\s-|['`";&<>|(){}\n]|\$.|\\$""")
 _PROXIES = ("proxycommand", "proxyjump")
 _DEEPEST_INCLUDE = 16
 _EXEC_TIMEOUT = 10
@@ -106,6 +108,8 @@ class SSHConfig:
 
     def look_up(self, name: str, user: str | None, port: int | None) -> Options:
         """It may run a `Match exec` command, or ask DNS for a canonical name."""
+        if user and _SHELL_SYNTAX.search(user):
+            raise BadInput(f"{user[:80]!r} is not a user name: a shell would act on it")
         options = Options(
             name, {key: [str(value)] for key, value in (("user", user), ("port", port)) if value}
         )

@@ -66,7 +66,12 @@ def verdict(result: Result) -> str:
     if result.status == "cancelled":
         return "Cancelled"
     if result.status == "succeeded":
-        return f"Succeeded on attempt {tries}" if tries > 1 else "Succeeded"
+        succeeded = f"Succeeded on attempt {tries}" if tries > 1 else "Succeeded"
+        if result.stopped_short_at is None or not result.total_steps:
+            return succeeded
+        return (
+            f"{succeeded}, but stopped short, at step {result.stopped_short_at:,} of {result.total_steps:,}"
+        )
     if not tries:
         return "Failed before launch"
     return f"Failed after {tries} attempts" if tries > 1 else "Failed"
@@ -78,7 +83,8 @@ def progress(result: Result) -> tuple[float, str]:
     step, total = _step(reached) if reached else None, result.total_steps
     parts = [verdict(result)]
     if reached and step is not None:
-        parts.append(f"step {step:,} of {total:,}" if total else f"step {step:,}")
+        if result.stopped_short_at is None:  # Else the verdict has the step.
+            parts.append(f"step {step:,} of {total:,}" if total else f"step {step:,}")
         if reached.losses:
             parts.append(f"loss {reached.losses[-1][1]:.4g}")
         if result.status == "running" and not reached.ended_at and (rate := reached.steps_per_second):
@@ -88,7 +94,8 @@ def progress(result: Result) -> tuple[float, str]:
     elif result.status == "running":
         parts.append("no step yet" if result.attempts else "not launched yet")
     done = min(100, max(0, 100 * step / total)) if step and total else 0
-    return 100 if result.status == "succeeded" else round(done, 1), " · ".join(parts)
+    is_complete = result.status == "succeeded" and result.stopped_short_at is None
+    return 100 if is_complete else round(done, 1), " · ".join(parts)
 
 
 def _step(attempt: Attempt) -> int | None:

@@ -56,7 +56,10 @@ def summary(result: Result, folder: RunFolder, stored_at: str | None = None) -> 
 
 def last_failure(result: Result) -> Attempt | None:
     failures = (
-        each for each in reversed(result.attempts) if each.cause and each.cause.category != "cancelled"
+        each
+        for each in reversed(result.attempts)
+        if each.cause and each.cause.category != "cancelled"
+        if each.cause.category != "unfinished" or each.action == "stop"
     )
     return next(failures, None)
 

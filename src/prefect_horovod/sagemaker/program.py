@@ -6,7 +6,8 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from prefect_horovod.agent.masking import mask, secret_values
+from prefect_horovod.agent.masking import mask
+from prefect_horovod.agent.secret_names import secret_values
 from prefect_horovod.hosts.commands import run_command
 from prefect_horovod.hosts.sources import in_thread
 from prefect_horovod.records.cause import Cause

@@ -32,15 +32,15 @@ class Post:
         self.name = link.name
         self.link = link
         self.was_claimed = False
+        self._claimed_boot: str | None = None
         self._crew = crew
-        self._claimed_on = self._prepared_on = 0  # By the link's count of connections.
+        self._claimed_on = self._prepared_on = self._recalled_on = 0  # By the link's count of connections.
         self._claiming = asyncio.Lock()
         link.ping_every = min(link.ping_every, crew.job.lease / 4)
 
     async def claim(self, share: bool) -> None:
         crew = self._crew
         await self.link.connect()
-        self.was_claimed = True
         await self._ask(
             "custody.claim",
             owner=crew.owner,
@@ -49,12 +49,19 @@ class Post:
             lease=crew.job.lease,
             share=share,
             ends_in=crew.ends_at.timestamp() - time.time() if crew.ends_at else None,
+            again=self._claimed_boot == self.link.machine.boot,
         )
-        self._claimed_on = self.link.connections
+        self._claimed_on, self._claimed_boot = self.link.connections, self.link.machine.boot
+        self.was_claimed = True
+
+    def forget_claim(self) -> None:
+        """From now on, finding nothing of the job on this host is no sign of another launcher."""
+        self._claimed_boot = None
 
     async def prepare(self) -> None:
+        """For a launch only, since it runs the set-up command."""
         if self._prepared_on != self.link.connections and self._crew.has_secrets:
-            await self.link.prepare_environment(self._crew.key, self._crew.job)
+            await self.link.prepare_environment(self._crew.key, self._crew.job, self._crew.key)
             self._prepared_on = self.link.connections
 
     async def call(self, function: str, /, *, deadline: float = CALL_TIMEOUT, **arguments: Any) -> Any:
@@ -70,7 +77,12 @@ class Post:
         except Refused as refusal:
             if refusal.kind == "unclaimed":
                 self._claimed_on = 0
-            raise
+                await self._regain()
+            elif refusal.kind == "unprepared":
+                await self.prepare()
+            else:
+                raise
+        return await self._ask(function, deadline=deadline, **arguments)
 
     async def call_within(self, seconds: float, function: str, /, **arguments: Any) -> Any:
         """Like `call`, for one that is safe to repeat. The time for logging in counts too."""
@@ -89,9 +101,9 @@ class Post:
         async with self._claiming:
             if not self.link.is_up or self._claimed_on != self.link.connections:
                 await self.claim(share=True)
-                # A running job can be watched and stopped even if its set-up command no longer works.
-                with suppress(Refused):
-                    await self.prepare()
+            if self.link.connections not in (self._prepared_on, self._recalled_on) and self._crew.has_secrets:
+                await self.link.recall_environment(self._crew.key, self._crew.job)
+                self._recalled_on = self.link.connections
 
     async def _ask(self, function: str, /, **arguments: Any) -> tuple[Any, bytes]:
         try:
@@ -130,6 +142,10 @@ class Crew:
         self.owner = max(self.owner, max(owners.values(), default=0) + 1)
         return [links[name] for name in owners]
 
+    async def was_stopped_by_key(self, links: Sequence[Link]) -> bool:
+        listed = (await ask_all(links, lambda link: link.call("custody.jobs"))).values.values()
+        return any((job["key"], job["ending"]) == (self.key, "cancelled") for jobs in listed for job in jobs)
+
     async def refuse_if_busy(self, links: Sequence[Link]) -> None:
         """Raises Failure if another job has one of them. Only a claim keeps them free."""
         if not self.job.share_hosts:
@@ -157,9 +173,16 @@ class Crew:
 
     async def dismiss(self, posts: Iterable[Post] | None = None) -> None:
         """Remove the job's files from those hosts, else from all, wherever nothing of it still runs."""
-        chosen = self._posts.values() if posts is None else posts
+        chosen = list(self._posts.values() if posts is None else posts)
         claimed = [post for post in chosen if post.was_claimed and post.link.is_up]
-        await ask_all(claimed, lambda post: post.link.call("custody.finish", key=self.key, deadline=5))
+
+        async def finish(post: Post) -> None:
+            with suppress(Superseded):
+                await post.call_within(5, "custody.finish")
+
+        await ask_all(claimed, finish)
+        for post in chosen:
+            post.forget_claim()
         for post in claimed:
             self._posts.pop(post.name, None)
 
@@ -167,8 +190,10 @@ class Crew:
         await self.dismiss([self._posts[name] for name in self._posts.keys() - set(names)])
 
 
-async def is_cut_off(address: str, witnesses: Sequence[Link]) -> bool:
+async def is_cut_off(address: str | None, witnesses: Sequence[Link]) -> bool:
     """Whether some of a host's peers tried its address, and none found life there."""
+    if address is None:
+        return False
 
     async def reaches(witness: Link, port: int) -> bool | None:
         with suppress(RemoteError):
@@ -179,7 +204,7 @@ async def is_cut_off(address: str, witnesses: Sequence[Link]) -> bool:
     answers = await asyncio.gather(
         *(
             reaches(witness, port)
-            for witness in witnesses[:_WITNESSES]
+            for witness in [link for link in witnesses if link.is_up][:_WITNESSES]
             for port in (witness.machine.ssh_port or 22, _HIGH_PORT)
         )
     )

@@ -9,29 +9,38 @@ from prefect_horovod.records.stacks import Process
 from prefect_horovod.remote.fleet import ask_all
 from prefect_horovod.supervise.feed import Feed
 from prefect_horovod.supervise.progress import Pace
-from prefect_horovod.supervise.states import HostReport, Note, State
+from prefect_horovod.supervise.states import Note, State
 
 _TIMEOUT = 5
 _TAIL, _LEAST_TAIL, _ALL_TAILS = 64 << 10, 4 << 10, 32 << 20
 
 
-async def gather(feeds: Sequence[Feed], number: int, trigger: Trigger, pace: Pace) -> Evidence:
-    """A host that doesn't answer is described by its last news, and isn't yet marked as lost."""
+async def gather(
+    feeds: Sequence[Feed], number: int, trigger: Trigger, pace: Pace, may_signal: bool
+) -> Evidence:
+    """A host that doesn't answer is described by its last news, and isn't yet marked as lost.
+
+    `may_signal` gives more stacks, at a small risk of a crash: it is for ranks that are about to be ended.
+    """
     ranks = sum(len(feed.host.ranks) for feed in feeds)
     tail_size = max(_LEAST_TAIL, min(_TAIL, _ALL_TAILS // ranks))
     answers = await ask_all(
         (feed.post for feed in feeds if not feed.cut_off),
-        lambda post: post.call_within(_TIMEOUT, "evidence.gather", number=number, tail_size=tail_size),
+        lambda post: post.call_within(
+            _TIMEOUT, "evidence.gather", number=number, tail_size=tail_size, may_signal=may_signal
+        ),
     )
     now = time.monotonic()
     witnesses = [_Witness(feed, answers.values.get(feed.name), now) for feed in feeds]
     mpirun = witnesses[0].report.states.get("mpirun")
     if mpirun and not witnesses[0].report.ended_by_itself(mpirun):
         mpirun = None
+    silence, unmatched = pace.silence(now), pace.unmatched
     return Evidence(
         trigger=trigger,
-        silence=pace.silence(now),
+        silence=max([silence, *(witness.report.silence or 0 for witness in witnesses)]),
         made_progress=pace.last is not None,
+        unmatched_line=unmatched.line if unmatched and now - unmatched.last < silence / 2 else None,
         ranks=[
             witness.of_rank(rank, pace, mpirun_ended=mpirun is not None)
             for witness in witnesses
@@ -47,7 +56,9 @@ async def gather(feeds: Sequence[Feed], number: int, trigger: Trigger, pace: Pac
 class _Witness:
     def __init__(self, feed: Feed, answer: dict[str, Any] | None, now: float) -> None:
         self.feed = feed
-        self.report = HostReport.model_validate(answer["report"]) if answer else feed.report
+        if answer:
+            feed.take_report(answer["report"], now)
+        self.report = feed.report
         self._answer = answer or {}
         self._now = now
         self._host_now: float = self._answer.get("now", feed.host_time(now))
@@ -64,6 +75,7 @@ class _Witness:
             aliases=[self.feed.host.mpi_name, *([machine.hostname] if machine else [])],
             lost=self.report.restarted,
             restarted=self.report.restarted,
+            unheard=not self._answer,
             kernel_log=self._answer.get("kernel_log"),
             oom_kills=self._answer.get("oom_kills", 0),
             daemon_failed=self._daemon_failed(),
@@ -81,9 +93,11 @@ class _Witness:
             log_tail=self.tail(f"rank-{rank}"),
         )
         if state is None:
+            if rank in self.feed.finished:
+                found.started, found.exit_code = True, 0
             return found
         found.pids = list(dict.fromkeys([state.child[0], *(process.pid for process in found.processes)]))
-        found.paused = state.paused
+        found.paused, found.inner_launcher = state.paused, state.inner_launcher
         found.thread_raised = self._raised(state.thread_raised)
         if self.report.ended_by_itself(state):
             found.exit_code, found.signal = state.exit_code, _signal(state)

@@ -19,6 +19,8 @@ from prefect_horovod.supervise.feed import Feed
 from prefect_horovod.supervise.racing import alongside
 
 ATTEMPT_VARIABLE = "PREFECT_HOROVOD_ATTEMPT"
+# A fork may fail for a moment, while the last attempt's processes are being reaped.
+_MOST_REFUSALS = 6
 
 
 class Launch(Record):
@@ -28,15 +30,25 @@ class Launch(Record):
     hosts: list[Host]
     plan: Plan
     mpirun: list[str]
+    boots: dict[str, str] = {}
+    """Each host's, at the launch. Only another one shows that it has restarted."""
+    addresses: dict[str, str] = {}
+    """At which our log-in arrived on each."""
+
+    def address_of(self, host: HostPlan) -> str | None:
+        """At which other machines can look for it."""
+        return host.interface.address if host.interface else self.addresses.get(host.name)
 
 
-async def lay_out(posts: Sequence[Post], job: Job, plan: Plan, number: int, resume: Sequence[str]) -> Launch:
+async def lay_out(
+    posts: Sequence[Post], job: Job, plan: Plan, number: int, resume: Sequence[str], launch_id: str
+) -> Launch:
     """Make the attempt's files on its hosts. `resume` is added to the command. Raises Failure."""
     host_plans = {host.name: host for host in plan.hosts}
     used = [post for post in posts if post.name in host_plans]
 
     def prepare(post: Post) -> Any:
-        orders = _orders(job, host_plans[post.name], number, resume)
+        orders = _orders(job, host_plans[post.name], number, resume) | {"launch_id": launch_id}
         return post.call("launch.prepare", number=number, plan=orders, blob=post.link.launch_files)
 
     paths = raise_for(await ask_all(used, prepare))[plan.hosts[0].name]
@@ -45,6 +57,8 @@ async def lay_out(posts: Sequence[Post], job: Job, plan: Plan, number: int, resu
         hosts=[post.link.host for post in used],
         plan=plan,
         mpirun=mpirun_command(plan, job.mpirun_options, paths["relay"], paths["hostfile"]),
+        boots={post.name: post.link.machine.boot for post in used},
+        addresses={post.name: address for post in used if (address := post.link.machine.ssh_address)},
     )
 
 
@@ -78,14 +92,19 @@ async def start_mpi(feeds: Sequence[Feed], launch: Launch) -> None:
 
 
 async def _start(feed: Feed, launch: Launch, function: str, **arguments: Any) -> None:
-    """Tries for as long as the attempt lasts. It is for the judge to say that the host is lost."""
+    """A silent host is tried for as long as the attempt lasts: the judge says when it is lost."""
+    refusals = 0
     while not feed.report.restarted:
         try:
             await feed.post.call(function, number=launch.number, unset=launch.plan.unset, **arguments)
             return
-        except RemoteError as error:
-            if isinstance(error, Refused) and error.kind == "start":
+        except Refused as error:
+            refusals += 1
+            # If it runs already, the request was only a repetition.
+            if refusals >= _MOST_REFUSALS and not any(map(feed.report.rank, feed.host.ranks)):
                 raise Failure(cause_of(error, [feed.name])) from None
+        except RemoteError:
+            pass
         await asyncio.sleep(0.5)
 
 

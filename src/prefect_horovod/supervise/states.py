@@ -27,11 +27,12 @@ class State(Record):
     signal: int | None = None
     told_to_end: bool = False
     vanished: bool = False
-    """It is gone, and so is its wrapper, which had no time to say how."""
+    """Its wrapper is gone, and had no time to say how it ended."""
     dropped_until: int = 0
     """Its host's disk was full, and some output before this offset is lost."""
     paused: bool = False
     stuck_exiting: bool = False
+    inner_launcher: str | None = None
     raised: Note | None = None
     thread_raised: Note | None = None
     exiting: Note | None = None
@@ -53,10 +54,16 @@ class State(Record):
 
 class HostReport(Record):
     restarted: bool = False
+    forgotten: bool = False
+    """Nothing of the attempt runs there, and its files are gone."""
     ending: str | None = None
     """Why the host has ended the job without us."""
     stopping: float | None = None
     """When we, or the host, began to stop the ranks."""
+    stopped_for: str | None = None
+    """The verdict that led to that."""
+    silence: float | None = None
+    """For how long the job had made no progress by then."""
     states: dict[str, State] = {}
 
     def rank(self, rank: int) -> State | None:

@@ -1,21 +1,25 @@
 """Watches one attempt until it is over, then gathers evidence, stops everything and confirms it."""
 
 import asyncio
+import ipaddress
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
-from prefect_horovod.records.events import Event, Observer
+from prefect_horovod.records.errors import Superseded
+from prefect_horovod.records.events import Observer
 from prefect_horovod.records.evidence import Evidence, Trigger
-from prefect_horovod.records.folding import fold_hosts
 from prefect_horovod.records.run_folder import RunFolder
 from prefect_horovod.remote.fleet import ask_all
+from prefect_horovod.remote.link import Link
 from prefect_horovod.supervise import evidence
 from prefect_horovod.supervise.crew import Crew, is_cut_off
 from prefect_horovod.supervise.feed import Feed
 from prefect_horovod.supervise.launch import Launch, start_mpi
 from prefect_horovod.supervise.limits import is_slow
+from prefect_horovod.supervise.logs import AttemptLogs
+from prefect_horovod.supervise.notices import Notices
 from prefect_horovod.supervise.progress import Pace
 from prefect_horovod.supervise.racing import alongside
 from prefect_horovod.supervise.verdict import Judge, Verdict
@@ -23,13 +27,16 @@ from prefect_horovod.supervise.verdict import Judge, Verdict
 _TICK, _SHORTEST_TICK = 0.2, 0.005
 _STOP_TIMEOUT = 20
 _TIDY_EXIT = 2
+# Nothing is wrong with the ranks, and a crash would cost them their last checkpoint.
+_NO_STACKS_NEEDED: tuple[Trigger, ...] = ("cancelled", "deadline", "lease_ended", "out_of_reach", "nan_loss")
 
 
 @dataclass
 class Ending:
     evidence: Evidence | None
-    """None if the attempt succeeded."""
+    """None if every rank finished."""
     unconfirmed: list[str] = field(default_factory=list)
+    reached_any: bool = True
 
 
 class Supervisor:
@@ -38,18 +45,30 @@ class Supervisor:
     def __init__(self, crew: Crew, launch: Launch, folder: RunFolder, pace: Pace, observer: Observer) -> None:
         self.launch = launch
         self.pace = pace
-        self.on_stall: Callable[[Evidence, bool], None] = lambda found, is_hang: None
+        self.logs = AttemptLogs(folder, launch.number, crew.job.log_cap)
+        self.on_stall: Callable[[Evidence, bool], Awaitable[None]] | None = None
         """Hears of a silence that doesn't end the attempt: a slow one, or a hang under `warn_only`."""
+        self.find_spares: Callable[[], Awaitable[list[Link]]] | None = None
+        """Gives machines that can look for the hosts, when we reach none of them."""
         self._job = crew.job
-        self._observer = observer
         self._changed = asyncio.Event()
         self.feeds = [
-            Feed(crew.post(host), plan, launch.number, crew.job, folder, pace, observer, self._changed.set)
+            Feed(crew.post(host), plan, launch.number, crew.job, self.logs, pace, observer, self._changed.set)
             for host, plan in zip(launch.hosts, launch.plan.hosts, strict=True)
         ]
+        for feed in self.feeds:
+            feed.boot = launch.boots.get(feed.name)
         self._judge = Judge(self.feeds, crew.job, pace)
-        self._said: set[object] = set()
+        self._notices = Notices(self.feeds, crew.job, pace, self.logs.disk, observer)
+        self._spare_witnesses: list[str] = []
         self._evidence: Evidence | None = None
+
+    async def attach(self) -> None:
+        """Go on from the logs that another launcher has copied."""
+        feeds = {feed.name: feed for feed in self.feeds}
+        for (host, name), (offset, tail) in (await self.logs.copied(list(feeds))).items():
+            feeds[host].go_on_from(name, offset, tail)
+        self.pace.note_blindness()
 
     async def watch(self, ends_at: float = math.inf) -> Verdict:
         """Start mpirun unless it is there. Raises Failure if it or a daemon can't be started."""
@@ -69,16 +88,26 @@ class Supervisor:
         for feed in self.feeds:
             if feed.cut_off:
                 feed.post.link.drop()  # It may look open yet, and each later request would wait on it.
+        why = {"reason": verdict, "silence": self.pace.silence(time.monotonic())}
         reachable = [feed for feed in self.feeds if not feed.cut_off]
         stopped = await ask_all(
             reachable,
-            lambda feed: feed.post.call_within(grace + _STOP_TIMEOUT / 2, "stop.ranks", grace=grace),
+            lambda feed: feed.post.call_within(grace + _STOP_TIMEOUT / 2, "stop.ranks", grace=grace, **why),
         )
         answering = [feed for feed in reachable if feed.name in stopped.values]
         swept = await ask_all(answering, lambda feed: feed.post.call_within(_STOP_TIMEOUT, "stop.the_rest"))
         await ask_all(answering, Feed.drain)
-        await asyncio.to_thread(self._join_logs)
-        return Ending(self._evidence, [feed.name for feed in self.feeds if swept.values.get(feed.name) != []])
+        for feed in self.feeds:
+            feed.join_logs()
+        await self.logs.disk.flushed()
+        self.pace.take_last_lines(time.monotonic())
+        self._notices.of_the_end()
+        # Whatever timer or request brought us here, only now have the hosts had their say.
+        finished = verdict == "finished" or (
+            verdict != "inner_launcher" and self._judge.is_finished(math.inf)
+        )
+        unconfirmed = [feed.name for feed in self.feeds if swept.values.get(feed.name) != []]
+        return Ending(None if finished else self._evidence, unconfirmed, bool(answering))
 
     async def _await_verdict(self, ends_at: float) -> Verdict:
         while True:
@@ -90,7 +119,8 @@ class Supervisor:
                 await self._let_mpirun_leave()
             if verdict:
                 return verdict
-            self._mention_full_disks()
+            self.logs.disk.raise_if_superseded()
+            self._notices.of_disks_and_pattern()
             # With thousands of ranks, judging must leave time for listening.
             await asyncio.sleep(max(_SHORTEST_TICK, 10 * (time.monotonic() - now)))
             await self._next_change(_TICK)
@@ -124,68 +154,55 @@ class Supervisor:
             now = time.monotonic()
             unheard = [feed for feed in self.feeds if not feed.is_in_touch(now)]
             await self._probe(unheard)
-            long_unheard = [
-                feed.name for feed in unheard if now - feed.heard > min(10, self._job.host_timeout)
-            ]
-            if long_unheard and self._is_first_time((long_unheard[0], unheard[0].heard)):
-                self._mention_unheard(long_unheard)
+            self._notices.of_unheard_hosts(unheard, now)
 
     async def _probe(self, unheard: Sequence[Feed]) -> None:
         names = {feed.name for feed in unheard}
-        witnesses = [feed.post.link for feed in self.feeds if feed.name not in names]
+        witnesses = [feed.post.link for feed in self.feeds if feed.name not in names and not feed.cut_off]
+        if unheard and not witnesses and self.find_spares and all(feed.failures for feed in unheard):
+            witnesses = [link for link in await self.find_spares() if self._should_reach_the_hosts(link)]
+            self._spare_witnesses = [link.name for link in witnesses]
 
         async def probe(feed: Feed) -> None:
             heard = feed.heard
-            cut_off = await is_cut_off(feed.host.mpi_name, witnesses)
+            cut_off = await is_cut_off(self.launch.address_of(feed.host), witnesses)
             feed.cut_off = cut_off and feed.heard == heard
 
         await asyncio.gather(*map(probe, unheard))
 
+    def _should_reach_the_hosts(self, spare: Link) -> bool:
+        """The spare of a job on one host need never talk to that host, and may lie in another network."""
+        address = self.launch.address_of(self.feeds[0].host)
+        if len(self.feeds) > 1 or address is None:
+            return True
+        return any(ipaddress.ip_address(address) in each.network for each in spare.machine.interfaces)
+
     async def _report_stalls(self) -> None:
-        while True:
+        reported = None
+        while self.on_stall:
             await asyncio.sleep(0.5)
             now = time.monotonic()
             is_hang = self._job.warn_only and self._judge.from_silence(now) is not None
             is_stall = is_hang or (
                 is_slow(self.pace, now) and all(feed.is_in_touch(now) for feed in self.feeds)
             )
-            if is_stall and self._is_first_time((is_hang, self.pace.last)):
-                self.on_stall(
-                    await evidence.gather(self.feeds, self.launch.number, "no_progress", self.pace), is_hang
-                )
+            if is_stall and reported not in ((is_hang, self.pace.last), (True, self.pace.last)):
+                reported = is_hang, self.pace.last
+                try:
+                    found = await evidence.gather(
+                        self.feeds, self.launch.number, "no_progress", self.pace, False
+                    )
+                    await self.on_stall(found, is_hang)
+                except Superseded:
+                    raise
+                except Exception as error:  # No warning is worth leaving the job without its supervisor.
+                    self._notices.warn(f"The job is unusually quiet, and we couldn't look into it: {error!r}")
 
     async def _gather(self, trigger: Trigger) -> Evidence:
-        asked = time.monotonic()
-        found = await evidence.gather(self.feeds, self.launch.number, trigger, self.pace)
+        asked, may_signal = time.monotonic(), trigger not in _NO_STACKS_NEEDED
+        found = await evidence.gather(self.feeds, self.launch.number, trigger, self.pace, may_signal)
         await self._probe([feed for feed in self.feeds if feed.heard < asked and not feed.cut_off])
         for host, feed in zip(found.hosts, self.feeds, strict=True):
             host.lost |= feed.cut_off
+        found.witnesses = self._spare_witnesses
         return found
-
-    def _join_logs(self) -> None:
-        for feed in self.feeds:
-            feed.join_logs()
-
-    def _mention_unheard(self, names: list[str]) -> None:
-        if len(names) == len(self.feeds):
-            message = "No host answers, so the fault may be on our side. The job runs on, and we keep trying."
-        else:
-            message = f"No answer from {fold_hosts(names)}. The job runs on, and we keep trying."
-        self._observer.event(Event(kind="warning", message=message))
-
-    def _mention_full_disks(self) -> None:
-        for feed in self.feeds:
-            if feed.disk_error and self._is_first_time("disk"):
-                message = (
-                    f"The run folder can't be written ({feed.disk_error.strerror}), so logs will have gaps."
-                )
-                self._observer.event(Event(kind="warning", message=message))
-            dropping = any(state.dropped_until for state in feed.report.states.values())
-            if dropping and self._is_first_time(feed.name):
-                message = f"The agent's disk on {feed.name} is full, so its logs will have gaps."
-                self._observer.event(Event(kind="warning", message=message, hosts=[feed.name]))
-
-    def _is_first_time(self, topic: object) -> bool:
-        first = topic not in self._said
-        self._said.add(topic)
-        return first

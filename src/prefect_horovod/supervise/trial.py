@@ -6,6 +6,7 @@ import tempfile
 import time
 from dataclasses import dataclass
 
+from prefect_horovod.agent.custody import TRIAL_PREFIX
 from prefect_horovod.hosts import Allocation
 from prefect_horovod.mpi.network import Network
 from prefect_horovod.mpi.plan import Plan
@@ -34,17 +35,17 @@ class Trial:
 
 
 async def run_trial(
-    fleet: Fleet, allocation: Allocation, job: Job, *, network: Network | None = None
+    fleet: Fleet, allocation: Allocation, job: Job, *, network: Network | None = None, key: str | None = None
 ) -> Trial:
-    """It has a key of its own, and shares the hosts. Raises Failure if it can't be launched."""
+    """For the job `key`, under a key of its own, on shared hosts. Raises Failure if it can't be launched."""
     job = job.model_copy(update=_AS_A_TRIAL)
-    crew = Crew(fleet, job, f"trial-{secrets.token_hex(4)}", "a preflight's trial launch")
+    crew = Crew(fleet, job, f"{TRIAL_PREFIX}{key}-{secrets.token_hex(4)}", "a preflight's trial launch")
     with tempfile.TemporaryDirectory(prefix="prefect-horovod-") as scratch:
         folder = RunFolder(scratch)
         try:
             posts = await crew.enlist(allocation.hosts)
             plan = await plan_launch([post.link for post in posts], allocation, job, crew.key, network)
-            launch = await lay_out(posts, job, plan, 1, [])
+            launch = await lay_out(posts, job, plan, 1, [], crew.key)
             supervisor = Supervisor(crew, launch, folder, Pace(job.progress, time.monotonic()), Observer())
             verdict: Verdict = "cancelled"
             try:

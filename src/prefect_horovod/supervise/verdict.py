@@ -1,12 +1,12 @@
 """Decides, from what the hosts have said, whether an attempt is over."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, get_args
 
 from prefect_horovod.records.evidence import Trigger
 from prefect_horovod.records.job import Job
 from prefect_horovod.supervise.feed import Feed
-from prefect_horovod.supervise.limits import QUIET_START, hang_moment
+from prefect_horovod.supervise.limits import hang_moment
 from prefect_horovod.supervise.progress import Pace
 
 Verdict = Trigger | Literal["finished"]
@@ -23,24 +23,41 @@ class Judge:
         self._feeds, self._job, self._pace = feeds, job, pace
         self._since: dict[str, float] = {}
 
+    def is_finished(self, now: float) -> bool:
+        """Whether every rank has exited with 0 by itself. For those that we can't see, mpirun can tell."""
+        first = self._feeds[0]
+        vouched = first.is_finished and first.report.has_finished(first.report.states.get("mpirun"))
+        return all(
+            feed.is_finished or (vouched and self._is_unseen(feed, now) and not self._has_ended_badly(feed))
+            for feed in self._feeds
+        )
+
     def from_processes(self, now: float) -> Verdict | None:
         """Hard evidence, which doesn't wait for a timeout."""
         ranks = [(feed.report, feed.report.rank(rank)) for feed in self._feeds for rank in feed.host.ranks]
-        if all(report.has_finished(state) for report, state in ranks):
-            return "finished"
+        if any(state and state.inner_launcher for _, state in ranks):
+            return "inner_launcher"
+        unfinished = [feed for feed in self._feeds if not feed.is_finished]
+        if self.is_finished(now):
+            return None if any(self._may_yet_send_logs(feed, now) for feed in unfinished) else "finished"
+        if any("cancelled" in (feed.report.ending, feed.report.stopped_for) for feed in self._feeds):
+            return "cancelled"
         failed = [state for report, state in ranks if state and report.has_failed(state)]
-        for feed in self._feeds:
-            if feed.report.ending and not failed:
-                return "lease_ended" if feed.report.ending == "lease_ended" else "cancelled"
-            if feed.report.restarted:
-                return "host_lost"
+        if not failed and any(feed.report.ending for feed in self._feeds):
+            return "lease_ended"
+        if any(feed.report.restarted for feed in unfinished) and self._has_heard_mpirun(now):
+            return "host_lost"
         running = [state for _, state in ranks if not (state and state.is_over)]
         if failed:
             may_spread = running and not self._pace.trained and all(state.exit_code for state in failed)
             waited = self._has_lasted("failed", True, _START_UP_SPREAD, now)
             return "rank_failed" if waited or not may_spread else None
-        if any(feed.report.stopping is not None for feed in self._feeds):
-            return "no_progress"  # The last launcher had begun to stop it.
+        if stopping := [feed.report.stopped_for for feed in self._feeds if feed.report.stopping is not None]:
+            # The last launcher had begun to stop it.
+            return next((each for each in get_args(Trigger) if each in stopping), "no_progress")
+        forgotten = all(feed.report.forgotten for feed in unfinished)
+        if self._has_lasted("forgotten", forgotten, _CLEAN_EXIT_SPREAD, now):
+            return "forgotten"
         # A scheduler that suspends a job stops every rank, and will let them go on.
         paused = sum(bool(state and state.paused) for state in running)
         if self._has_lasted("paused", 0 < paused < max(2, len(running)), _PAUSE_SPREAD, now):
@@ -48,23 +65,39 @@ class Judge:
         return "mpi_failed" if self._has_mpi_ended(now) else None
 
     def from_hosts(self, now: float) -> Verdict | None:
-        unheard = [now - feed.heard - feed.heartbeat for feed in self._feeds]
-        if max(unheard) >= self._job.lease + self._job.grace:
-            return "lease_ended"
         stalled = self._pace.silence(now) >= self._job.host_timeout / 2
-        for feed, seconds in zip(self._feeds, unheard, strict=True):
-            if feed.cut_off and stalled and seconds >= self._job.host_timeout:
+        for feed in (feed for feed in self._feeds if not feed.is_finished):
+            unheard = now - feed.heard - feed.heartbeat
+            if feed.cut_off and stalled and unheard >= self._job.host_timeout:
                 return "host_lost"
+            # After we have slept, the first request fails on a connection that died meanwhile.
+            if feed.failures > 1 and unheard >= self._job.lease + self._job.grace:
+                return "out_of_reach"
         return None
 
     def from_silence(self, now: float) -> Trigger | None:
-        moment = hang_moment(self._job, self._pace)
-        if now < moment or not any(feed.is_in_touch(now) for feed in self._feeds):
+        """A rank that we can't see may be the one that makes progress. Its host's lease bounds the doubt."""
+        unfinished = [feed for feed in self._feeds if not feed.is_finished]
+        if now < hang_moment(self._job, self._pace) or all(self._is_unseen(feed, now) for feed in unfinished):
             return None
-        # Progress may go on where we can't see it. But a host that is frozen looks the same, so not for ever.
-        if now < moment + QUIET_START and any(self._may_hide_progress(feed, now) for feed in self._feeds):
+        if any(self._may_hide_progress(feed, now) for feed in unfinished):
             return None
         return "no_start" if self._pace.last is None else "no_progress"
+
+    def _is_unseen(self, feed: Feed, now: float) -> bool:
+        return feed.report.forgotten or not feed.is_in_touch(now)
+
+    def _has_ended_badly(self, feed: Feed) -> bool:
+        states = (feed.report.rank(rank) for rank in feed.host.ranks if rank not in feed.finished)
+        return any(state and state.is_over for state in states)
+
+    def _may_yet_send_logs(self, feed: Feed, now: float) -> bool:
+        return not (feed.report.forgotten or feed.cut_off) and now - feed.heard < self._job.host_timeout
+
+    def _has_heard_mpirun(self, now: float) -> bool:
+        """On an attach, its host may be about to say that the job had finished before the restart."""
+        first = self._feeds[0]
+        return first.is_in_touch(now) or first.failures > 0
 
     def _may_hide_progress(self, feed: Feed, now: float) -> bool:
         if feed.is_in_touch(now) or feed.cut_off:
@@ -75,18 +108,15 @@ class Judge:
         """When all is well it ends after the ranks, but their hosts may not have told us yet."""
         for feed in self._feeds:
             daemon = feed.report.states.get("daemon")
-            if daemon and feed.report.has_failed(daemon) and not self._all_over(feed):
+            if daemon and feed.report.has_failed(daemon) and not feed.is_finished:
                 return True
         mpirun = self._feeds[0].report.states.get("mpirun")
         if not mpirun or not mpirun.is_over:
             return False
-        if mpirun.exit_code != 0 and not self._all_over(self._feeds[0]):
+        if mpirun.exit_code != 0 and not self._feeds[0].is_finished:
             return True
-        in_touch = all(feed.is_in_touch(now) or feed.cut_off for feed in self._feeds)
+        in_touch = all(feed.is_in_touch(now) or feed.cut_off or feed.is_finished for feed in self._feeds)
         return self._has_lasted("mpirun", in_touch, _CLEAN_EXIT_SPREAD, now)
-
-    def _all_over(self, feed: Feed) -> bool:
-        return all(feed.report.has_finished(feed.report.rank(rank)) for rank in feed.host.ranks)
 
     def _has_lasted(self, sign: str, holds: bool, seconds: float, now: float) -> bool:
         if not holds:

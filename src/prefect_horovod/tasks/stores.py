@@ -65,10 +65,11 @@ class Records:
         # Storage blocks can't delete, and a failed `refresh_cache` would leave the old pass.
         self._write(preflight_key(cache_key), {}, timedelta(days=-1))
 
-    def keep_failed(self, result: Result) -> None:
+    def keep_result(self, result: Result) -> None:
+        """Of a run that has ended in any way, whatever the name says: earlier releases stored it so."""
         self._write(f"horovod-failed-{result.key}", result.model_dump(mode="json"), timedelta(days=365))
 
-    def find_failed(self, key: str) -> Result | None:
+    def find_result(self, key: str) -> Result | None:
         try:
             if self._store.exists(f"horovod-failed-{key}"):
                 return Result.model_validate(self._store.read(f"horovod-failed-{key}").result)

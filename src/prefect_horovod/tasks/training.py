@@ -68,10 +68,10 @@ class Training:
         self._earlier = len(self._run.result.attempts)
         if (
             self._is_a_retry
-            and (failed := self._records.find_failed(key))
-            and len(failed.attempts) > self._earlier
+            and (kept := self._records.find_result(key))
+            and (len(kept.attempts) > self._earlier or kept.status == "succeeded")
         ):
-            ledger.adopt(failed, None)
+            ledger.adopt(kept, None)
         if clearance and clearance.report:
             self._run.take_preflight(clearance.report)
             while clearance.events:
@@ -91,6 +91,8 @@ class Training:
                     self._patience = _HURRIED
                     if self._watch.ends_the_job(error):
                         bridge.insist(run.cancel(), _STOP_TIMEOUT)
+                if run.result.status == "succeeded":  # Before the hosts forget it, and Prefect knows.
+                    self._records.keep_result(run.result)
             finally:
                 bridge.insist(run.close(), _CLOSE_TIMEOUT)
                 self._result = None if isinstance(error, Superseded) else run.result
@@ -103,12 +105,14 @@ class Training:
 
     def one_attempt(self) -> Result:
         async def attempt() -> None:
-            if await self._is_left_to_do():
+            is_left_to_do = await self._is_left_to_do()
+            while is_left_to_do:
                 try:
-                    await self._run.attempt()
-                except TrainingFailed:
-                    self._run.give_up_for_now()
-                    raise
+                    return await self._run.attempt()
+                except TrainingFailed as failure:
+                    if not _only_needs_resuming(failure):  # That mustn't use up Prefect's retries.
+                        self._run.give_up_for_now()
+                        raise
 
         self._bridge.call(attempt())
         return self._run.result
@@ -139,7 +143,7 @@ class Training:
             self._bridge.wait_for_any(ending, whole)
             if not ending.done():
                 whole.result()
-            if failure := ending.result():
+            if (failure := ending.result()) and not _only_needs_resuming(failure):
                 raise failure
 
         name = f"{self._run.result.name}-attempt-{number}"
@@ -161,7 +165,7 @@ class Training:
         if report and report.cache_key and any(map(_casts_doubt, result.attempts[self._earlier :])):
             self._records.expire_preflight(report.cache_key)
         if result.status in ("failed", "cancelled"):
-            self._records.keep_failed(result)
+            self._records.keep_result(result)
 
     def _publish(self) -> None:
         self._publisher.close(self._result, self._patience if self._result else _HURRIED)
@@ -171,6 +175,10 @@ class Training:
 def _attempt(name: str, wait: Callable[[], None]) -> None:
     """One launch of the job, until it ends."""
     wait()
+
+
+def _only_needs_resuming(failure: TrainingFailed) -> bool:
+    return failure.retryable and failure.cause.category == "unfinished"
 
 
 def _casts_doubt(attempt: Attempt) -> bool:

@@ -25,13 +25,12 @@ BROKEN_GPU = Known(
     RmInitAdapter failed
     {{NVLink|NVSwitch}}*fatal error
     SXid (*): {{n}}, fatal
-    CUDA_ERROR_{{ECC_UNCORRECTABLE|NVLINK_UNCORRECTABLE|HARDWARE_STACK_ERROR}}
+    CUDA_ERROR_{{ECC_UNCORRECTABLE|NVLINK_UNCORRECTABLE}}
     {{cudaErrorECCUncorrectable|cudaErrorNvlinkUncorrectable}}
     GPU is lost
     fallen off the bus
     GPU requires reset
     unable to determine the device handle for {{GPU|gpu}}
-    invalid access of peer GPU memory over nvlink
     HW Exception by GPU node
     """,
     Weight.ROOT,
@@ -69,6 +68,33 @@ GPU_MEMORY = Known(
 SIGNS = (
     BROKEN_GPU,
     Known(
+        "toolchain",
+        "the framework was built for a newer CUDA than the driver supports",
+        "Install a build of the framework for the CUDA version in `nvidia-smi`, or update the driver.",
+        """
+        CUDA_ERROR_{INSUFFICIENT_DRIVER|COMPAT_NOT_SUPPORTED_ON_DEVICE|SYSTEM_DRIVER_MISMATCH}
+        cudaErrorInsufficientDriver
+        CUDA driver version is insufficient
+        NVIDIA driver on your system is too old
+        unsupported display driver / cuda driver combination
+        forward compatibility was attempted on non supported HW
+        """,
+    ),
+    Known(
+        "gpu",
+        "the ranks found no GPU that they can use",
+        "Check CUDA_VISIBLE_DEVICES, and that each rank picks its GPU by its local rank. If those are right, "
+        "run `nvidia-smi` on the host.",
+        """
+        CUDA_ERROR_DEVICE_UNAVAILABLE
+        {cudaErrorNoDevice|cudaErrorDevicesUnavailable}
+        no GPUs found!
+        no CUDA-capable device is detected
+        no CUDA GPUs are available
+        CUDA-capable {devices are|device(s) is/are} busy or unavailable
+        """,
+    ),
+    Known(
         "gpu",
         "the GPU driver isn't working",
         "Run `nvidia-smi` on the host. Reboot after a driver update, and start the fabric manager on "
@@ -77,24 +103,15 @@ SIGNS = (
         driver/library version mismatch
         couldn't communicate with the NVIDIA driver
         failed to initialize NVML
-        CUDA_ERROR_{INSUFFICIENT_DRIVER|DEVICE_UNAVAILABLE|COMPAT_NOT_SUPPORTED_ON_DEVICE}
-        {cudaErrorInsufficientDriver|cudaErrorNoDevice|cudaErrorSystemNotReady|cudaErrorDevicesUnavailable}
+        cudaErrorSystemNotReady
         unexpected error from cudaGetDeviceCount
-        no GPUs found!
         fabric manager * {not running|not started|failed}
         failed to bind NVLink SHARP
         cuda failure * 'initialization error'
         found no NVIDIA driver
-        CUDA driver version is insufficient
-        NVIDIA driver on your system is too old
-        unsupported display driver / cuda driver combination
-        forward compatibility was attempted on non supported HW
         system not yet initialized
-        CUDA_ERROR_{SYSTEM_NOT_READY|SYSTEM_DRIVER_MISMATCH}
+        CUDA_ERROR_SYSTEM_NOT_READY
         CUDA {driver initialization failed|unknown error}
-        no CUDA-capable device is detected
-        no CUDA GPUs are available
-        CUDA-capable {devices are|device(s) is/are} busy or unavailable
         {nvmlInit|nvmlInit_v2}*failed
         """,
     ),
@@ -143,7 +160,8 @@ SIGNS = (
         "if it moves about, suspect the program.",
         """
         unspecified launch failure
-        CUDA_ERROR_LAUNCH_{FAILED|TIMEOUT}
+        CUDA_ERROR_{LAUNCH_FAILED|LAUNCH_TIMEOUT|HARDWARE_STACK_ERROR}
+        invalid access of peer GPU memory over nvlink
         the launch timed out and was terminated
         CUDA error: unknown error
         {cuda failure|cuda runtime error|CUDA:} * unknown error

@@ -24,7 +24,16 @@ TOO_FEW_GPUS = Known(
     """,
 )
 
+INNER_LAUNCHER = Known(
+    "placement",
+    "a launcher ran inside a rank",
+    "We start the ranks. Take the launcher out, as in `python train.py` for `torchrun --nproc_per_node 8 "
+    "train.py`, and give the ranks a host as its slots, as in HOST:8.",
+    "{mpirun|mpiexec|orterun|prterun} does not support recursive calls",
+)
+
 SIGNS = (
+    INNER_LAUNCHER,
     Known(
         "ssh",
         "a host refused the SSH log-in",

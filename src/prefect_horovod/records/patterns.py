@@ -1,0 +1,16 @@
+"""Users' regular expressions. One can take years on an ordinary line, and Python's `re` can't be stopped."""
+
+from collections.abc import Iterator
+
+import regex
+
+
+class UserPattern:
+    """A search takes `timeout` seconds at most, or raises TimeoutError. Other threads run meanwhile."""
+
+    def __init__(self, text: str, multiline: bool = False) -> None:
+        self._compiled = regex.compile(text, regex.MULTILINE if multiline else 0)
+        self.groups = self._compiled.groupindex
+
+    def matches(self, text: str, timeout: float) -> "Iterator[regex.Match[str]]":
+        return self._compiled.finditer(text, concurrent=True, timeout=timeout)
