@@ -68,6 +68,27 @@ def test_each_line_of_a_key_is_masked_also_when_a_logger_comes_between():
     assert mask("I AAAAC3NzaC1l\nI ZDI1NTE5AAAA\n", ["AAAAC3NzaC1l\nZDI1NTE5AAAA"]) == "I ********\n" * 2
 
 
+@pytest.mark.parametrize(
+    ("variable", "is_secret"),
+    [
+        ("SORT_KEY=created_at", False),
+        ("MONITOR_KEY=eval_samples_per_second", False),
+        ("PAD_TOKEN=[PAD]", False),
+        ("WATCH_KEY=acc", False),
+        ("TOKEN_CACHE=/scratch", False),
+        ("PASSWORD_FILE=/run/secrets/db", False),
+        ("SSH_AUTH_SOCK=/tmp/ssh-XXXXabcd/agent.7", False),
+        ("COSMOS_PRIMARY_KEY=C2y6yDjf5R+ob0N8A7Cgv30VRDJIWEHL", True),
+        ("AWS_SECRET_ACCESS_KEY=/wJalrXUtnFEMI/K7MDENG/bPxRfiCY", True),
+        ("STRIPE_KEY=sk_1234", True),
+        ("MYSQL_PWD=hunter22", True),
+        ("PGPASSWORD=loss", True),
+    ],
+)
+def test_what_a_name_and_a_value_say_together(variable, is_secret):
+    assert looks_secret(*variable.split("=")) is is_secret
+
+
 def test_a_variable_is_secret_if_it_is_declared_or_its_name_says_so():
     for name in ("HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "db_password", "WANDB_API_KEY"):
         assert looks_secret(name, "abcdefgh")

@@ -71,6 +71,12 @@ async def test_one_within_a_script_is_ended_as_it_starts(two, text):
     assert len([each for each in worlds(two) if each.startswith("0/")]) <= 1
 
 
+async def test_one_is_found_too_where_the_script_has_put_our_hook_out(two):
+    two.box.write("sleeper.py", "import time; time.sleep(30)")
+    result = await two.fails(script(two, "export PYTHONPATH=.; torchrun --standalone sleeper.py"))
+    assert "Rank 1 on n2 ran torchrun" in result.cause.summary
+
+
 @pytest.mark.parametrize(
     ("hosts", "text", "size"),
     [

@@ -168,6 +168,8 @@ async def test_a_launcher_that_cannot_reach_the_running_job_starts_no_second_one
     four.abandon(job)
     with pytest.raises(TrainingFailed, match="an earlier launch of this job"):
         await four.run(job, hosts="n3,n4", key=KEY, run_dir=tmp_path / "elsewhere", retries=0)
+    with pytest.raises(TrainingFailed, match="is in use by"):  # Nor has it given the folder away.
+        await four.run(four.resumable("--steps 1", adopt=True), hosts="n3,n4", run_dir=tmp_path / "another")
     four.wait_for_steps(3)
     assert len(four.pids(0)) == 1
 

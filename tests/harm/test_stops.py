@@ -93,6 +93,26 @@ async def test_a_stop_without_a_launcher_frees_the_checkpoint_folder(rig, tmp_pa
     assert (await two.run(two.resumable(adopt=True), run_dir=tmp_path / "next")).status == "succeeded"
 
 
+@pytest.mark.parametrize("by", ["key", "lease"])
+def test_a_host_whose_rank_ends_at_once_does_not_cut_anothers_grace_short(rig, by):
+    two = rig()
+    script = """
+import os, pathlib, signal, sys, time
+if os.environ["RANK"] == "0":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(os.system("sleep 4; touch last-checkpoint")))
+    pathlib.Path("new").write_text("5")
+    os.rename("new", "step")
+time.sleep(3600)
+"""
+    two.abandon(
+        Job(["python3", "-c", script], workdir=str(two.shared), grace=7, lease=600 if by == "key" else 2)
+    )
+    if by == "key":
+        call("stop", *where(two.box), KEY)
+    two.assert_clean()
+    assert (two.shared / "last-checkpoint").exists()
+
+
 async def test_a_stop_by_key_between_two_attempts_holds(rig):
     two = rig()
     await two.start(two.job("--fault kill:1:4"), key=KEY, retries=3, backoff=60)
@@ -100,6 +120,8 @@ async def test_a_stop_by_key_between_two_attempts_holds(rig):
     assert "was stopped" in (await asyncio.to_thread(call, "stop", *where(two.box), KEY))[0]
     result = await two.fails()
     assert (result.status, len(two.pids(0))) == ("cancelled", 2)
+    (two.shared / "finish").touch()
+    assert (await two.run(two.job("--fault kill:1:4"), key=KEY)).status == "succeeded"
 
 
 @pytest.mark.parametrize("agents", ["live", "are killed too"])

@@ -117,10 +117,11 @@ async def test_a_fork_that_keeps_failing_is_told_at_once(rig):
     assert blame((await two.fails(two.job(start_timeout=30))).cause) == ("limits", [], ["n2"])
 
 
-async def test_a_stop_copes_with_a_host_that_it_has_never_reached(rig):
+async def test_a_launcher_that_attaches_copes_with_hosts_that_it_never_reaches(rig):
     three = rig(3)
-    three.abandon(three.job())
+    three.abandon(three.job(), "n1,n2,n3")
+    three.cut_ssh("n3")
     three.box["n2"].power_off()
     with pytest.raises(TrainingFailed) as raised:
-        await three.run(three.job(host_timeout=1))
+        await three.run(three.job(host_timeout=1), "n1,n2,n3")
     assert blame(raised.value.cause) == ("host_lost", [1], ["n2"])

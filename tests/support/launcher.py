@@ -1,4 +1,4 @@
-"""A launcher that can be killed: launcher.py RUN_DIR SSH_CONFIG JOB_AS_JSON"""
+"""A launcher that can be killed: launcher.py RUN_DIR SSH_CONFIG HOSTS JOB_AS_JSON"""
 
 import asyncio
 import sys
@@ -6,8 +6,8 @@ import sys
 from prefect_horovod import Job, Policy, SSHSettings, provision, run_job
 
 
-async def main(run_dir, config, job):
-    hosts = await provision("n1,n2", ssh=SSHSettings(config_file=config))
+async def main(run_dir, config, spec, job):
+    hosts = await provision(spec, ssh=SSHSettings(config_file=config))
     policy = Policy(backoff=0, retries=9)
     await run_job(hosts, Job.model_validate_json(job), run_dir, key="the-key", policy=policy, checks=None)
 

@@ -67,16 +67,16 @@ class Rig(Observer):
         files = (self.shared / "saved").glob("[!.]*")
         return {file.name: (file.read_bytes(), file.stat().st_mtime_ns) for file in files}
 
-    def spawn(self, job):
-        """A launcher on n1 and n2, in a process that can be killed."""
-        arguments = [LAUNCHER, self.folder.path, self.box.ssh.config_file, job.model_dump_json()]
+    def spawn(self, job, hosts="n1,n2"):
+        """A launcher in a process that can be killed."""
+        arguments = [LAUNCHER, self.folder.path, self.box.ssh.config_file, hosts, job.model_dump_json()]
         launcher = subprocess.Popen([*DIES_WITH_US, sys.executable, *arguments], stderr=subprocess.PIPE)
         self.launchers.append(launcher)
         return launcher
 
-    def abandon(self, job):
+    def abandon(self, job, hosts="n1,n2"):
         """Start it, and kill its launcher."""
-        launcher = self.spawn(job)
+        launcher = self.spawn(job, hosts)
         self.wait_for_steps(5)
         launcher.kill()
         launcher.wait()

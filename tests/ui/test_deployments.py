@@ -56,6 +56,7 @@ def test_the_forms_describe_every_field_and_the_deployments_hold_no_secret(site)
     [
         {"env": {"HUB_TOKEN": TOKEN}},
         {"env": {"db_password": TOKEN}},
+        {"env": {"DB_PASSWD": TOKEN}},
         {"env": {"AWS_SECRET_ACCESS_KEY": TOKEN}},
         {"secrets": [{"name": "HUB_TOKEN", "secret": TOKEN}]},
         {"command": " "},
@@ -72,7 +73,7 @@ def test_the_server_refuses_a_raw_secret_or_a_wrong_value(site, wrong):
 def test_a_crashed_run_is_retried_by_itself_and_attaches_from_another_worker(site, pager):
     secret = {"$ref": {"block_document_id": str(Secret(value=TOKEN).save("hub", overwrite=True))}}
     variables = {
-        "env": {"COLOUR": "teal", "MAX_TOKENS": "5"},
+        "env": {"COLOUR": "teal", "MAX_TOKENS": "5", "EOS_TOKEN": "</s>", "SORT_KEY": "length"},
         "secrets": [{"name": "HUB_TOKEN", "secret": secret}],
     }
     parameters, folder = site.stepper("crash", hang_timeout=5, retries=1, **variables)

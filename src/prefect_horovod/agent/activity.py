@@ -14,6 +14,7 @@ from typing import Any, Dict, List, Optional, Set, Tuple
 from . import processes
 from .environment import Environment
 from .follow import Follower
+from .nested import launcher_of
 from .processes import Process, read_bytes
 from .stacks import script_process
 from .state import AttemptFolder, list_folder
@@ -34,6 +35,7 @@ _DATA_FILES = (".bin", ".ckpt", ".h5", ".npy", ".npz", ".params", ".pkl", ".pt",
 class Activity:
     def __init__(self, attempt: AttemptFolder, environment: Optional[Environment]) -> None:
         self.scripts: Dict[str, Process] = {}
+        self.inner_launchers: Dict[str, str] = {}
         self._attempt = attempt
         self._follower: Optional[Follower] = None
         if environment and environment.knows_all_secrets and attempt.plan.get("files"):
@@ -81,6 +83,10 @@ class Activity:
             family = processes.with_descendants([wrapper], everything)[1:] if wrapper else []
             if family:
                 self.scripts[name] = script_process(family)
+            for process in family[1:] if wrapper and name != "rank-0" else []:
+                launcher = wrapper and launcher_of(process, wrapper.pid)
+                if launcher:
+                    self.inner_launchers[name] = launcher
             for process in family:
                 for path in _written_by(process.pid):
                     if not path.startswith((*_NOT_THE_JOBS, self._attempt.job.path)):

@@ -70,6 +70,11 @@ class Marker:
             with suppress(FileNotFoundError):
                 os.unlink(draft)
 
+    def release(self, launches: List[str]) -> None:
+        """Unless another launch than these has it. The file stays, so that a rerun knows its checkpoints."""
+        if self.read().get("launch") in (None, *launches):
+            self.amend(live=False)
+
     def keep(self, launch: str, announce: bool, on_fenced: Callable[[], None]) -> None:
         """Runs on each host for as long as anything of the launch does, launcher or no launcher."""
         next_touch = 0.0
@@ -129,15 +134,17 @@ def touch(session: Session, key: str, folder: str) -> Optional[List[int]]:
     return [before, os.stat(marker.path).st_mtime_ns]
 
 
-def release(session: Session, key: str, folder: Optional[str] = None) -> None:
-    """The marker stays, so that a rerun knows the checkpoints for its own. No `folder`: the last plan's."""
-    if folder:
-        return _marker(session, key, folder).amend(live=False)
+def release(session: Session, key: str, folder: str, launches: List[str]) -> None:
+    _marker(session, key, folder).release(launches)
+
+
+def release_planned(session: Session, key: str) -> None:
+    """The same for one who knows only the job's key. Its plan here has the rest."""
     job = find_job(session.state_dir, key)
     for plan in [attempt.plan for attempt in job.attempts()] if job else []:
         if plan.get("checkpoint_folder"):
             root = os.path.join(plan["workdir"], os.path.expanduser(plan["checkpoint_folder"]))
-            Marker(root, key).amend(live=False)
+            Marker(root, key).release([plan.get("launch_id", "")])
 
 
 def listing(session: Session, key: str, folder: str, entries: str) -> Dict[str, Any]:

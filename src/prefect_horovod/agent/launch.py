@@ -12,7 +12,7 @@ from typing import Any, Dict, List
 from . import kernel, stop
 from .checkpoints import Marker
 from .environment import Environment, native
-from .processes import boot_mark
+from .processes import boot_mark, read_bytes
 from .rank import FOLDER_VARIABLE, saved_variables
 from .refusal import Refusal
 from .session import Session
@@ -108,7 +108,7 @@ def _is_due(attempt: AttemptFolder, name: str) -> bool:
 def _install(job: JobFolder, files: Dict[str, bytes]) -> None:
     for name, content in files.items():
         path = os.path.join(job.code, name)
-        if not os.path.exists(path):
+        if not os.path.exists(path) or read_bytes(path) != content:  # Another release may have begun the job.
             os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
             replace_file(path, content)
             os.chmod(path, 0o700)
@@ -173,7 +173,7 @@ def _detach_and_wrap(
             os.write(report, f"{getattr(error, 'errno', None)} {error!a}".encode())
             return
         os.close(report)
-        folder, launch = attempt.plan["checkpoint_folder"], attempt.plan["launch_id"]
+        folder, launch = attempt.plan["checkpoint_folder"], attempt.plan.get("launch_id", "")
         marker = Marker(environment.path(native(folder)), attempt.job.key) if folder else None
         if marker:
             arguments = (launch, name == "mpirun", lambda: stop.freeze(attempt.job))

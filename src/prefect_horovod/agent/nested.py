@@ -2,29 +2,38 @@
 
 import os
 import re
-from typing import Any, Dict, Optional
+from typing import Optional
 
-from .processes import is_python, look_up, read_bytes, read_link
+from .processes import Process, is_python, look_up, parse_environment, program, read_bytes, read_link
 from .state import list_folder
 
 _LAUNCHER = re.compile(r"torchrun|torch\.distributed\.(?:run|launch)|accelerate|deepspeed|horovodrun")
 _MPI = ("mpirun", "mpiexec", "mpiexec.hydra", "orterun", "prterun")
 
 
-def separate_launcher(note: Dict[str, Any], rank: int) -> Optional[str]:
-    """The launcher above the process that sent this note, if its world is apart from that of rank 0.
+def separate_launcher(parent: int, nodes: Optional[str], wrapper: int) -> Optional[str]:
+    """The launcher above a worker, if the worker's world is one of its own. Not for rank 0, whose it may be.
 
-    Launchers that span several nodes join one world. One that a rank runs as a tool is that rank's business.
+    Launchers that span several `nodes` join one world. One that a rank runs as a tool is its own business.
     """
-    if rank == 0 or note["nodes"] not in (None, "1"):
+    if nodes not in (None, "1"):
         return None
-    launcher, process = None, look_up(note["parent"])
-    while process and process.pid != os.getpid():
+    launcher, process = None, look_up(parent)
+    while process and process.pid != wrapper:
         found = _launcher_name(process.pid)
         if not found and is_python(process.pid) and _has_peers(process.pid):
             return None
         launcher, process = found or launcher, look_up(process.parent)
     return launcher
+
+
+def launcher_of(worker: Process, wrapper: int) -> Optional[str]:
+    """The same from outside, for a process that hasn't loaded our hook. It knows workers as the hook does."""
+    variables = parse_environment(read_bytes(f"/proc/{worker.pid}/environ"))
+    nodes = variables.get("GROUP_WORLD_SIZE") or variables.get("CROSS_SIZE")
+    under_mpi = program(worker.parent).startswith(("orterun", "prte", "hydra_pmi"))
+    is_worker = under_mpi or nodes or "HOROVOD_GLOO_RENDEZVOUS_ADDR" in variables
+    return separate_launcher(worker.parent, nodes, wrapper) if is_worker else None
 
 
 def _launcher_name(pid: int) -> Optional[str]:
@@ -38,5 +47,6 @@ def _launcher_name(pid: int) -> Optional[str]:
 
 def _has_peers(pid: int) -> bool:
     """Whether it has a connection, besides the one that MPICH hands to every rank."""
-    descriptors = set(list_folder(f"/proc/{pid}/fd")) - {"0", os.environ.get("PMI_FD")}
+    mpich = parse_environment(read_bytes(f"/proc/{pid}/environ")).get("PMI_FD")
+    descriptors = set(list_folder(f"/proc/{pid}/fd")) - {"0", mpich}
     return any(read_link(f"/proc/{pid}/fd/{each}").startswith("socket:") for each in descriptors)

@@ -16,9 +16,9 @@ _OF_TRAINING = re.compile(
 )
 # These say where a secret is, or how it is used.
 _ABOUT_ONE = re.compile(r"_(?:DIR|FOLDER|PATH|FILE|NAME|TYPE|COUNT|LIMIT|SIZE|LENGTH|BUDGET|TTL)$")
-_PATH = re.compile(r"(?:~|\.{1,2})?(?:/[a-z0-9_.-]+){2,}/?")
+_PATH = re.compile(r"(?:~|\.{1,2})?(?:/[a-z0-9_.-]+)+/?")
 _WORDS = re.compile(r"[A-Za-z][a-z]*(?:[_/.-][a-z]+)*")
-_SHORTEST_VALUE, _SHORTEST_WORD = 4, 8
+_SHORTEST_VALUE, _SHORTEST_WORD, _SHORTEST_KEY = 4, 8, 20
 
 
 def looks_secret(name: str, value: str) -> bool:
@@ -28,8 +28,12 @@ def looks_secret(name: str, value: str) -> bool:
         return False
     if _CERTAIN.search(name):
         return not (name.endswith(("CREDENTIALS", "KEY")) and _PATH.fullmatch(value))
-    is_common = _PATH.fullmatch(value) or (len(value) < _SHORTEST_WORD and _WORDS.fullmatch(value))
-    return bool(_LIKELY.search(name)) and not _OF_TRAINING.search(name) and not is_common
+    if not _LIKELY.search(name) or _PATH.fullmatch(value):
+        return False
+    is_words = bool(_WORDS.fullmatch(value))
+    if _OF_TRAINING.search(name):  # A database's PRIMARY_KEY may be a column, or the key to it all.
+        return len(value) >= _SHORTEST_KEY and not is_words
+    return len(value) >= _SHORTEST_WORD or not is_words
 
 
 def may_be_plain(name: str, value: str) -> bool:

@@ -5,7 +5,8 @@ import signal
 import threading
 import time
 from contextlib import suppress
-from typing import Any, Callable, List, Optional
+from functools import partial
+from typing import Any, Callable, List
 
 from . import processes
 from .litter import remove_litter
@@ -34,10 +35,18 @@ def the_rest(session: Session, key: str) -> List[int]:
     return left
 
 
-def by_request(session: Session, key: str) -> Optional[List[int]]:
-    """Stop a job without taking command of it. Its launcher, if it has one, sees it as cancelled."""
+def by_request(session: Session, key: str) -> bool:
+    """Like `ranks`, without taking command: a launcher sees the job as cancelled. False if it isn't here."""
     job = find_job(session.state_dir, key)
-    return _see_through(session, lambda: end_job(job, "cancelled")) if job else None
+    if job:
+        _see_through(session, partial(_end_for, job, "cancelled"))
+    return job is not None
+
+
+def the_rest_by_request(session: Session, key: str) -> List[int]:
+    job = find_job(session.state_dir, key)
+    left: List[int] = _see_through(session, partial(sweep, job)) if job else []
+    return left
 
 
 def _see_through(session: Session, work: Callable[[], Any]) -> Any:
@@ -55,12 +64,23 @@ def _see_through(session: Session, work: Callable[[], Any]) -> Any:
         session.at_exit.remove(wait)
 
 
-def end_job(job: JobFolder, reason: str) -> List[int]:
+def end_lease(job: JobFolder) -> None:
+    until = time.monotonic() + _grace(job)
+    _end_for(job, "lease_ended")
+    time.sleep(
+        max(0, until - time.monotonic())
+    )  # Without its daemon here, mpirun would end the other hosts'.
+    sweep(job)
+
+
+def _end_for(job: JobFolder, reason: str) -> None:
     with suppress(OSError):
         job.ending.write({"reason": reason, "at": time.monotonic()})
-    grace = max((attempt.plan.get("grace", 0) for attempt in job.attempts()), default=0)
-    end_ranks(job, grace, reason=reason)
-    return sweep(job)
+    end_ranks(job, _grace(job), reason=reason)
+
+
+def _grace(job: JobFolder) -> float:
+    return float(max((attempt.plan.get("grace", 0) for attempt in job.attempts()), default=0))
 
 
 def end_ranks(job: JobFolder, grace: float, **why: Any) -> None:

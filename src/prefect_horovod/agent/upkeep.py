@@ -52,7 +52,7 @@ class Upkeep:
         if kill_at is not None and now > kill_at + _SWEEP_DELAY_SECONDS + delay:
             self._end(lambda: stop.sweep(job))
         elif until is not None and now > until + (delay and delay + self._attempt.plan["grace"]):
-            self._end(lambda: stop.end_job(job, "lease_ended"))
+            self._end(lambda: stop.end_lease(job))
         if not self._is_rank and now >= self._next_touch:
             self._next_touch = now + _TOUCH_EVERY_SECONDS
             _touch_all(job.path)

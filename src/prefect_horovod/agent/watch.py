@@ -71,6 +71,8 @@ class Watcher:
 
     def _describe(self, name: str) -> Dict[str, Any]:
         state = self.attempt.state(name).read()
+        if state and name in self.activity.inner_launchers:
+            state["inner_launcher"] = self.activity.inner_launchers[name]
         if not state or "ended" in state or self.restarted:
             return state
         child = look_up(*state["child"])

@@ -226,7 +226,7 @@ class Wrapper:
 
     def _stop_a_separate_training(self, note: Dict[str, Any]) -> None:
         """At once, before it can write where the first rank's does."""
-        launcher = separate_launcher(note, int(self._name[len("rank-") :]))
+        launcher = self._name != "rank-0" and separate_launcher(note["parent"], note["nodes"], os.getpid())
         if launcher:
             with suppress(OSError):
                 os.kill(note["pid"], signal.SIGKILL)

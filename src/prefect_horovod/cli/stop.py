@@ -12,7 +12,6 @@ from prefect_horovod.records.folding import fold_hosts
 from prefect_horovod.records.run_folder import RunFolder
 from prefect_horovod.recover.stopping import stop_run
 from prefect_horovod.remote.fleet import Fleet, ask_all
-from prefect_horovod.remote.link import Link
 
 _LONGEST_GRACE = 3600
 
@@ -52,17 +51,22 @@ async def _stop_by_key(access: Access, key: str) -> list[str]:
         raise BadInput(f"{key[:80]!r} is not a job's key; `status --hosts` lists them")
     allocation = await access.allocation()
 
-    async def end(link: Link) -> list[int] | None:
-        left: list[int] | None = await link.call("stop.by_request", key=key, deadline=_LONGEST_GRACE + 30)
-        return left
-
     async with Fleet(allocation.ssh) as fleet:
         reached = await fleet.connect(allocation.hosts)
-        ended = await ask_all(reached.values.values(), end)
-        unreached = [*reached.errors, *ended.errors]
-        stopped = [reached.values[name] for name, left in ended.values.items() if left == []]
-        if not unreached and not any(ended.values.values()):
-            await ask_all(stopped[:1], lambda link: link.call("checkpoints.release", key=key))
-    if not unreached and all(left is None for left in ended.values.values()):
-        raise BadInput(f"these hosts have no job {key}; `status --hosts` lists those that they have")
-    return [*unreached, *(name for name, left in ended.values.items() if left)]
+        links = reached.values
+        # In two steps, since mpirun would cut a host's grace short once another's ranks are swept.
+        ended = await ask_all(
+            links.values(), lambda link: link.call("stop.by_request", key=key, deadline=_LONGEST_GRACE + 30)
+        )
+        having = [links[name] for name, has_it in ended.values.items() if has_it]
+        swept = await ask_all(having, lambda link: link.call("stop.the_rest_by_request", key=key))
+        unconfirmed = [
+            *reached.errors,
+            *ended.errors,
+            *(h.name for h in having if swept.values.get(h.name) != []),
+        ]
+        if not unconfirmed and not having:
+            raise BadInput(f"these hosts have no job {key}; `status --hosts` lists those that they have")
+        if not unconfirmed:
+            await ask_all(having[:1], lambda link: link.call("checkpoints.release_planned", key=key))
+    return unconfirmed

@@ -1,14 +1,18 @@
 """Users' regular expressions. One can take years on an ordinary line, and Python's `re` can't be stopped."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-import regex
+if TYPE_CHECKING:
+    import regex
 
 
 class UserPattern:
     """A search takes `timeout` seconds at most, or raises TimeoutError. Other threads run meanwhile."""
 
     def __init__(self, text: str, multiline: bool = False) -> None:
+        import regex  # Most commands have no use for it.
+
         self._compiled = regex.compile(text, regex.MULTILINE if multiline else 0)
         self.groups = self._compiled.groupindex
 

@@ -92,7 +92,6 @@ def finish(
 def mark_finished(attempt: Attempt) -> None:
     """mpirun has seen every rank exit with 0, if we haven't."""
     attempt.cause, attempt.action, attempt.next_step, attempt.may_have_finished = None, None, None, False
-    attempt.unstopped = []
     for rank in attempt.ranks:
         rank.role, rank.exit_code, rank.signal = "finished", 0, None
 

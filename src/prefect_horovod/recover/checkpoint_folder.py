@@ -111,10 +111,10 @@ class CheckpointFolder:
                         self._note_touch(*times)
                         break
 
-    async def release(self) -> None:
+    async def release(self, launches: Sequence[str]) -> None:
         if self._post:
             with suppress(RemoteError):
-                await self._call(self._post, "release", 3)
+                await self._call(self._post, "release", 3, launches=launches)
 
     def _note_touch(self, before: int, after: int) -> None:
         now = time.monotonic()

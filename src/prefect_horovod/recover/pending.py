@@ -31,7 +31,7 @@ class PendingCleanup:
 
     @property
     def is_dangerous(self) -> bool:
-        return not self.harmless.issuperset(self)
+        return bool(self._in_doubt())
 
     def complete_old_record(self, known: Sequence[Host]) -> None:
         """One from before `unstopped` has only the hosts' names."""
@@ -46,13 +46,11 @@ class PendingCleanup:
 
     async def dangers(self, witnesses: Sequence[Link], folder_quiet_for: float) -> list[Cause]:
         """Old ranks that may still run, and write to the checkpoints that new ones would."""
-        for each in self._left():
+        for each in self._in_doubt():
             is_quiet = each.marks_folder and folder_quiet_for >= STALE_AFTER
-            if each.host.name not in self.harmless and (
-                is_quiet or await is_cut_off(each.address, witnesses)
-            ):
+            if is_quiet or await is_cut_off(each.address, witnesses):
                 self.harmless.add(each.host.name)
-        return [_danger(each) for each in self._left() if each.host.name not in self.harmless]
+        return [_danger(each) for each in self._in_doubt()]
 
     async def keep_sweeping(self) -> NoReturn:
         while True:
@@ -60,6 +58,16 @@ class PendingCleanup:
 
     async def sweep(self) -> None:
         await asyncio.gather(*map(self._sweep, self._left()))
+
+    def _in_doubt(self) -> list[Unstopped]:
+        """Those of earlier attempts were found harmless before the last was launched."""
+        last = [attempt for attempt in self._attempts() if attempt.ranks][-1:]
+        return [
+            each
+            for attempt in last
+            for each in attempt.unstopped or []
+            if now() < each.lease_ends and each.host.name not in self.harmless
+        ]
 
     def _left(self) -> list[Unstopped]:
         """Without those whose lease has ended, or that have been used again since."""

@@ -168,10 +168,11 @@ class Run:
 
     async def _leave_hosts(self) -> None:
         is_stored = await self.ledger.flushed() and self._has_all_logs
-        if self.pending.is_dangerous:  # Whoever runs the job next must know, with or without our folder.
+        # Whoever runs the job next must know of ranks that may still run, with or without our folder.
+        if self.pending.is_dangerous and self.result.status != "succeeded":
             return await leave_memo(self._posts_up(), Memo(result=self.result, launch=None))
         if self._folder:
-            await self._folder.release()
+            await self._folder.release([entry.launch_id(each.started_at) for each in self.result.attempts])
         if is_stored:
             await self.crew.dismiss()
 
@@ -180,7 +181,8 @@ class Run:
             self._supervisor = await self._supervise(self.ledger.launch, attached=True)
             self._tell("attached", f"Attached to attempt {self.ledger.launch.number}.")
         else:
-            holding = [self._folder.keep_holding(self._posts_up)] if self._folder else []
+            holds_folder = any(attempt.ranks for attempt in self.result.attempts)
+            holding = [self._folder.keep_holding(self._posts_up)] if self._folder and holds_folder else []
             try:
                 await alongside(self._recover(), self._hear_stop_by_key(), *holding)
             except Failure as failure:
@@ -382,6 +384,7 @@ class Run:
         """Between attempts. During one, the hosts' news tells of it."""
         while not await self.crew.was_stopped_by_key([post.link for post in self._posts_up()]):
             await asyncio.sleep(_ASK_HOSTS_EVERY_SECONDS)
+        await self.crew.reclaim(self._posts_up())  # So that they are dismissed, and the stop holds only once.
         raise Failure(_cause_of("cancelled"))
 
     def _posts_up(self) -> list[Post]:

@@ -15,7 +15,7 @@ from prefect_horovod.recover.policy import Policy
 from prefect_horovod.recover.quarantine import QuarantineFolder
 from prefect_horovod.recover.run import Run
 from prefect_horovod.remote.errors import RemoteError
-from prefect_horovod.remote.fleet import Fleet, ask_all
+from prefect_horovod.remote.fleet import Fleet
 from prefect_horovod.supervise.crew import Crew
 
 _LAUNCHERS_TURN = 45
@@ -80,7 +80,7 @@ async def _confirm(folder: RunFolder, result: Result, stored: Stored, allocation
         pending.complete_old_record(allocation.hosts)
         await crew.look_for_job(allocation.hosts)
         await _sweep(pending, result)
-        if not any(pending):
+        if not pending.is_dangerous:
             await _release_checkpoints(crew, pending, allocation)
             await crew.dismiss()
     folder.write_result(result)
@@ -89,13 +89,12 @@ async def _confirm(folder: RunFolder, result: Result, stored: Stored, allocation
 async def _sweep(pending: PendingCleanup, result: Result) -> None:
     await pending.sweep()
     if (last := result.attempts[-1]).ended_at:
-        last.unconfirmed_hosts = list(pending)
+        last.unconfirmed_hosts = [name for name in pending if name in last.hosts]
 
 
 async def _release_checkpoints(crew: Crew, pending: PendingCleanup, allocation: Allocation) -> None:
     """The hosts know the folder from their plans. This claims them too, so that they can be dismissed."""
     posts = [crew.post(host) for host in allocation.hosts if host.name not in pending]
-    claimed = await ask_all(posts, lambda post: post.call_within(_HOST_TIMEOUT, "custody.recall"))
-    for post in [post for post in posts if post.name in claimed.values][:2]:
+    for post in (await crew.reclaim(posts))[:2]:
         with suppress(RemoteError):
-            await post.call_within(_HOST_TIMEOUT, "checkpoints.release")
+            await post.call_within(_HOST_TIMEOUT, "checkpoints.release_planned")

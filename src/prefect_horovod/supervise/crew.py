@@ -20,6 +20,7 @@ from prefect_horovod.remote.link import CALL_TIMEOUT, Link
 from prefect_horovod.remote.upload import upload
 
 _PROBE_TIMEOUT = 1
+_RECLAIM_TIMEOUT = 10
 _WITNESSES = 3
 # Nothing need listen there: a refusal shows life too. Firewalls that close port 22 leave MPI's range open.
 _HIGH_PORT = 45_017
@@ -170,6 +171,11 @@ class Crew:
             self._uploaded.update(machines)
         raise_for(await ask_all(posts, Post.prepare))
         return posts
+
+    async def reclaim(self, posts: Sequence[Post]) -> list[Post]:
+        """Take command on hosts that have had the job. Gives those that answer."""
+        answers = await ask_all(posts, lambda post: post.call_within(_RECLAIM_TIMEOUT, "custody.recall"))
+        return [post for post in posts if post.name in answers.values]
 
     async def dismiss(self, posts: Iterable[Post] | None = None) -> None:
         """Remove the job's files from those hosts, else from all, wherever nothing of it still runs."""
