@@ -22,10 +22,11 @@ _PREFIXES = ("env", "nice", "nohup", "numactl", "stdbuf", "taskset", "time", "ti
 _ENVIRONMENTS = ("conda", "mamba", "micromamba", "pixi", "poetry", "uv")
 
 
-def separate_trainings(job: Job, ranks: int) -> Cause | None:
+def separate_trainings(job: Job, ranks_by_host: Sequence[int]) -> Cause | None:
     """The refusal, if it is certain from the command. What a script runs is found as it starts."""
     launcher, arguments = _find_launcher(job.command)
-    if ranks < 2 or not launcher or _may_form_one_world(launcher, arguments, job):
+    ranks, hosts = sum(ranks_by_host), sum(map(bool, ranks_by_host))
+    if ranks < 2 or not launcher or _may_form_one_world(launcher, arguments, job, hosts):
         return None
     slots = _option(arguments, "nproc_per_node", "num_gpus") or ""
     where = f", with {slots} slots a host, as in HOST:{slots}" if slots.isdigit() else ""
@@ -52,7 +53,7 @@ def _find_launcher(command: Sequence[str]) -> tuple[str | None, Sequence[str]]:
     return None, []
 
 
-def _may_form_one_world(launcher: str, arguments: Sequence[str], job: Job) -> bool:
+def _may_form_one_world(launcher: str, arguments: Sequence[str], job: Job, hosts: int) -> bool:
     own = arguments[: _script_at(arguments)]
     if launcher == "torchrun":
         from_variable = "PET_NNODES" in f"{job.env} {job.setup} {job.command}"
@@ -60,15 +61,12 @@ def _may_form_one_world(launcher: str, arguments: Sequence[str], job: Job) -> bo
             from_variable or _option(own, "nnodes") not in (None, "1", "1:1")
         )
     if launcher == "accelerate":
-        # With one process it only runs the script, which joins our world. Its configuration may say more.
-        several = (
-            "--multi_gpu" in own or "--multi-gpu" in own or _option(own, "num_processes") not in (None, "1")
-        )
-        return (
-            not several
-            or _option(own, "num_machines") not in (None, "1")
-            or bool(_option(own, "config_file"))
-        )
+        if _option(own, "num_machines") not in (None, "1") or _option(own, "config_file"):
+            return True
+        # Without several GPUs it runs the script once, which joins our world. But a number of processes
+        # makes it point every rank at its own host.
+        meets = hosts == 1 or _option(own, "num_processes") in (None, "1") or _option(own, "main_process_ip")
+        return bool(meets) and not {"--multi_gpu", "--multi-gpu"}.intersection(own)
     return launcher == "deepspeed" and "--no_ssh" in own
 
 

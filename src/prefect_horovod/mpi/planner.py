@@ -49,7 +49,7 @@ async def plan_launch(
         slots = {host.name: slots_of(host, gpus[host.name]) for host in allocation.hosts}
         placed = follow_policy(placed, slots, preset | options)
 
-    if refusal := separate_trainings(job, sum(map(len, placed.values()))):
+    if refusal := separate_trainings(job, list(map(len, placed.values()))):
         raise Failure(refusal)
 
     if len(placed) == 1:

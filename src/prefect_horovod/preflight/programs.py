@@ -18,7 +18,7 @@ def program_findings(hosts: Mapping[str, Facts], job: Job) -> list[Finding]:
     found = {name: facts.programs for name, facts in hosts.items() if facts.programs}
     checksums = {name: f"sha256 {each.checksum[:12]}" for name, each in found.items() if each.checksum}
     script = next((each.script for each in found.values() if each.checksum), None)
-    if refusal := separate_trainings(job, sum(facts.ranks for facts in hosts.values())):
+    if refusal := separate_trainings(job, [facts.ranks for facts in hosts.values()]):
         return [from_cause("programs", refusal)]
     return on_each("programs", found, lambda programs: _faults(programs, job)) + differences(
         "programs", "error", "toolchain", f"The script {script}", checksums, _COPY_FIX
