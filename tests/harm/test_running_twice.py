@@ -7,7 +7,7 @@ import pytest
 from support.command_line import call
 from support.rig import KEY, blame
 
-from prefect_horovod import TrainingFailed
+from prefect_horovod import Superseded, TrainingFailed
 
 
 def finish_unseen(rig, job):
@@ -116,6 +116,18 @@ async def test_a_launcher_that_wakes_after_another_has_finished_the_job_is_super
     sleeper.send_signal(signal.SIGCONT)
     assert b"Superseded" in sleeper.communicate(timeout=120)[1]
     assert len(two.pids(0)) == 1
+
+
+async def test_so_is_one_that_was_waiting_between_two_attempts(rig, tmp_path):
+    two = rig()
+    job = two.job("--steps 3 --fault kill:1:2:1,2")
+    await two.start(job, step=1, key=KEY, retries=3, backoff=16)
+    await two.until(lambda: len(two.said("failed")) == 2, "the wait before the third attempt")
+    await two.until(lambda: '"launch": null' in two.box["n1"].run("cat /tmp/*/*/memo").stdout, "its record")
+    assert (await two.run(job, key=KEY, run_dir=tmp_path / "another-worker", retries=3)).status == "succeeded"
+    with pytest.raises(Superseded):
+        await two.task
+    assert len(two.pids(0)) == 3
 
 
 def with_a_writer(rig, job):

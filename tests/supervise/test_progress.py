@@ -45,7 +45,18 @@ def test_what_a_hung_job_repeats_is_no_progress(line):
 
 
 @pytest.mark.parametrize(
-    "line", ["step {n}", ".", "\r{n}%|###", "epoch {n} error=0.3", "WARNING:root:iteration {n}", "saved"]
+    "line",
+    [
+        "no errors so far",
+        "shard {n}: 1 retry",
+        "loaded {n} rows, failover idle",
+        "step {n}",
+        ".",
+        "\r{n}%|###",
+        "epoch {n} error=0.3",
+        "WARNING:root:iteration {n}",
+        "saved",
+    ],
 )
 def test_what_a_healthy_job_prints_is_progress(line):
     assert printed(line.format(n=n) for n in range(30)).last == 30
@@ -63,6 +74,11 @@ def test_with_a_pattern_only_a_new_step_or_a_growing_checkpoint_is_progress():
 
 def test_a_counter_that_starts_again_each_epoch_is_progress():
     assert printed(["step 9", "step 1", "step 2"], r"step (\d+)").last == 3
+
+
+def test_a_bar_that_fills_again_each_epoch_is_progress():
+    bar = [f"{25 * n}%|{'#' * n:4}| {n}/4" for n in range(1, 5)]
+    assert printed(bar * 3, r"(\d+)/4").last == 12
 
 
 @given(st.lists(st.integers(0, 300), max_size=8))

@@ -177,10 +177,10 @@ def contents(session: Session, key: str, folder: str) -> Dict[str, Any]:
                 with suppress(OSError):
                     found = os.lstat(os.path.join(marker.root, relative))
                     if stat.S_ISREG(found.st_mode):
-                        files[relative] = [found.st_size, found.st_mtime_ns]
+                        files[_as_text(relative)] = [found.st_size, found.st_mtime_ns]
                     elif stat.S_ISDIR(found.st_mode) and relative.count("/") + 1 < _DEEPEST:
                         folders.append(relative)
-    return {"root": marker.root, "files": files, "marker": marker.read() or None, "count": count}
+    return {"root": _as_text(marker.root), "files": files, "marker": marker.read() or None, "count": count}
 
 
 def examine(session: Session, key: str, folder: str, names: List[str], read: bool) -> Dict[str, Any]:
@@ -195,6 +195,10 @@ def examine(session: Session, key: str, folder: str, names: List[str], read: boo
     except OSError as error:
         return {"size": None, "whole": None, "problem": error.strerror}
     return {"size": size, "whole": False if False in verdicts else (verdicts == {True} or None)}
+
+
+def _as_text(name: str) -> str:
+    return os.fsencode(name).decode("utf-8", "replace")
 
 
 def _names_in(folder: str) -> List[str]:

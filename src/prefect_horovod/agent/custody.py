@@ -42,7 +42,7 @@ def other_jobs(session: Session, key: Optional[str]) -> List[Dict[str, Any]]:
     """The live jobs besides `key`. A trial launch that nobody waits for any more is ended here."""
     for job in job_folders(session.state_dir):
         is_trial = job.key.startswith(TRIAL_PREFIX) and job.key != key and job.attempts()
-        is_spent = is_trial and (job.key.startswith(f"{TRIAL_PREFIX}{key}-") or not _has_launcher(job))
+        is_spent = is_trial and (job.key.startswith(f"{TRIAL_PREFIX}{key}_") or not _has_launcher(job))
         if is_spent and not stop.sweep(job):
             remove_tree(job.path)
     return [job for job in jobs(session) if job["live"] and job["key"] != key]
@@ -78,7 +78,7 @@ def claim(
 
     `again` says that this launcher has had command here since the host last started.
     """
-    if again and key not in session.jobs:
+    if again:
         _refuse_if_collected(session, key)
     with _one_at_a_time(session):
         job = JobFolder(os.path.join(private_folder(session.state_dir, create=True), key))
@@ -114,7 +114,9 @@ def claim(
 
 def _refuse_if_collected(session: Session, key: str) -> None:
     """A job that has left nothing here was seen through by another launcher, and mustn't start again."""
-    if not find_job(session.state_dir, key) and not JobFolder(key).has_processes():
+    if key in session.jobs:  # This agent was here all along, and can tell that from a cleaner's work.
+        session.jobs[key].refuse_if_superseded()
+    elif not find_job(session.state_dir, key) and not JobFolder(key).has_processes():
         raise Refusal(
             "superseded",
             "another launcher has seen the job to its end meanwhile, or it ended and its files were deleted",

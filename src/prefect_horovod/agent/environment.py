@@ -78,8 +78,8 @@ def prepare(
     plain_names: Sequence[str] = (),
     key: Optional[str] = None,
     share: bool = False,
-) -> None:
-    """Work it out, and keep it as `session.environments[name]`."""
+) -> str:
+    """Work it out, keep it as `session.environments[name]`, and return its working directory."""
     environment = Environment(variables, workdir or "~", secret_names, plain_names)
     if not os.path.isdir(environment.workdir):
         raise Refusal("workdir", f"the working directory {environment.workdir} doesn't exist")
@@ -93,6 +93,7 @@ def prepare(
         environment.has_secrets_from_setup = not given.issuperset(environment.secrets())
     environment.is_set_up = True
     session.environments[name] = environment
+    return environment.workdir
 
 
 def recall(

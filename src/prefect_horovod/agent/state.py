@@ -127,17 +127,16 @@ class JobFolder:
             os.close(self.presence)
             self.presence = None
 
+    def refuse_if_superseded(self) -> None:
+        # A launcher that saw the job through has deleted its claim too, but we still have the file open.
+        last = self.claim.read() or Cell(f"/proc/self/fd/{self.presence}").read()
+        if last and last["launcher"] != self.claimed["launcher"] and last["owner"] > self.claimed["owner"]:
+            raise Refusal("superseded", f"{last['launcher']} has taken the job over")
+
     def renew(self) -> None:
         claim = self.claim.read()
         if claim != self.claimed:
-            # A launcher that saw the job through has deleted its claim too, but we still have the file open.
-            last = claim or Cell(f"/proc/self/fd/{self.presence}").read()
-            if (
-                last
-                and last["launcher"] != self.claimed["launcher"]
-                and last["owner"] > self.claimed["owner"]
-            ):
-                raise Refusal("superseded", f"{last['launcher']} has taken the job over")
+            self.refuse_if_superseded()
             raise Refusal("unclaimed", f"the claim in {self.path} was deleted or replaced")
         until = time.monotonic() + claim["lease"]
         self.lease.write({"until": min(until, claim.get("latest") or until)})

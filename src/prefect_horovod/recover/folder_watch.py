@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
+from pydantic import ValidationError
+
 from prefect_horovod.records.events import Event
 from prefect_horovod.records.job import Job
 from prefect_horovod.recover import lookalikes
@@ -37,13 +39,13 @@ class FolderWatch:
         while True:
             now = time.monotonic()
             for feed in [feed for feed in self._supervisor.feeds if feed.is_in_touch(now)][:1]:
-                with suppress(RemoteError):
+                with suppress(RemoteError, ValidationError):
                     self._take(await self._folder.contents(feed.post), feed.name)
             await asyncio.sleep(min(self._longest_pause, _SHORTEST_PAUSE_SECONDS + (now - began) / 10))
 
     async def look_once_more(self, post: Post) -> None:
         """At the end, since a short attempt may have ended between two looks."""
-        with suppress(RemoteError):
+        with suppress(RemoteError, ValidationError):
             self._warn_of_unmatched(await self._folder.contents(post, _LAST_LOOK_TIMEOUT))
 
     def _take(self, contents: Listing, host: str) -> None:

@@ -84,9 +84,10 @@ class Roster:
 
     async def spare_links(self) -> list[Link]:
         """A few spares that answer."""
-        return list(
-            (await self._crew.fleet.connect(self.allocation.spares[:_WITNESSES], wait=0)).values.values()
-        )
+        with suppress(HorovodError):
+            answers = await self._crew.fleet.connect(self.allocation.spares[:_WITNESSES], wait=0)
+            return list(answers.values.values())
+        return []
 
     async def condemn(self, names: Collection[str], cause: Cause, seconds: float) -> None:
         links = (self._crew.fleet.link(host) for host in self.hosts if host.name in names)

@@ -238,10 +238,9 @@ class Run:
         pace.has_matched = any(each.last_step is not None for each in self.result.attempts)
         supervisor = Supervisor(self.crew, launch, self.ledger.folder, pace, self.ledger)
         supervisor.on_stall, supervisor.find_spares = self._on_stall, self.roster.spare_links
+        finished = {each.rank for each in attempt.ranks if each.role == "finished"}
         for feed in supervisor.feeds:
-            feed.finished = {each.rank for each in attempt.ranks if each.role == "finished"} & {
-                *feed.host.ranks
-            }
+            feed.finished = finished.intersection(feed.host.ranks)
         if attached:
             await supervisor.attach()
         if self._folder:
@@ -254,12 +253,8 @@ class Run:
         assert supervisor
         ending = await supervisor.end(verdict, grace)
         answering = [feed.post for feed in supervisor.feeds if feed.name not in ending.unconfirmed]
-        if (
-            verdict == "cancelled"
-            and ending.evidence
-            and not ending.reached_any
-            and self._may_still_run(attempt)
-        ):
+        is_unreached = ending.evidence is not None and not ending.reached_any
+        if verdict == "cancelled" and is_unreached and self._may_still_run(attempt):
             return self._fail_to_stop(attempt)
         check = await self._postmortem.complete(supervisor, ending, cause, self._folder_watch)
         self._supervisor, self._fresh_check = None, None if ending.unconfirmed else check
@@ -268,7 +263,7 @@ class Run:
         if attempt.cause is None:
             self._succeed()
         else:
-            if verdict == "cancelled":
+            if verdict == "cancelled" and attempt.cause.category == "unfinished":
                 attempt.cause = _cause_of("cancelled")
             self._after_failure(attempt)
         self.ledger.set_launch(None)

@@ -85,12 +85,12 @@ class Link:
             raise NoAnswer("not connected")
         return await self._channel.request(function, arguments, blob, deadline)
 
-    async def prepare_environment(self, name: str, job: Job, key: str | None = None) -> None:
-        """Have the agent keep the ranks' environment under `name`, for this connection.
+    async def prepare_environment(self, name: str, job: Job, key: str | None = None) -> str:
+        """Have the agent keep the ranks' environment under `name`, for this connection. Gives its workdir.
 
         It runs the set-up command, so it is refused while a job other than `key` runs there.
         """
-        await self.call(
+        workdir: str = await self.call(
             "environment.prepare",
             deadline=_SETUP_TIMEOUT,
             setup=job.setup,
@@ -98,6 +98,7 @@ class Link:
             share=job.share_hosts,
             **_environment(name, job),
         )
+        return workdir
 
     async def recall_environment(self, key: str, job: Job) -> None:
         """Have the agent keep enough of a launched job's environment to watch it. Nothing is run."""

@@ -94,8 +94,7 @@ def progress(result: Result) -> tuple[float, str]:
     elif result.status == "running":
         parts.append("no step yet" if result.attempts else "not launched yet")
     done = min(100, max(0, 100 * step / total)) if step and total else 0
-    is_complete = result.status == "succeeded" and result.stopped_short_at is None
-    return 100 if is_complete else round(done, 1), " · ".join(parts)
+    return 100 if result.status == "succeeded" else round(done, 1), " · ".join(parts)
 
 
 def _step(attempt: Attempt) -> int | None:

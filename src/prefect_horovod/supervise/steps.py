@@ -1,6 +1,7 @@
 """Reads steps and losses from output with the user's pattern, in a bounded share of the launcher's time."""
 
 import math
+import re
 import time
 from contextlib import suppress
 from typing import NamedTuple
@@ -8,15 +9,15 @@ from typing import NamedTuple
 from prefect_horovod.records.patterns import UserPattern
 
 _TIME_SHARE, _MOST_SECONDS_AT_ONCE, _LEAST_SECONDS = 0.3, 0.3, 0.01
-_WORDING_LENGTH = 40
-_WITHOUT_NUMBERS = str.maketrans("", "", "0123456789 ")
+_WORDING_WINDOW, _WORDING_LETTERS = 80, 24
+_NOT_A_LETTER = re.compile("[^A-Za-z]+")
 
 
 class LoggedStep(NamedTuple):
     step: int
     loss: float | None
     wording: str
-    """What stands before it on its line, without numbers."""
+    """The last letters before it on its line. Numbers and a bar's blocks change with the step."""
 
 
 class StepReader:
@@ -41,8 +42,10 @@ class StepReader:
                 if step is not None and math.isfinite(step):
                     loss = _number(match["loss"]) if "loss" in self._pattern.groups else None
                     start = match.start(self._step_group)
-                    before = text[max(0, start - _WORDING_LENGTH) : start].rpartition("\n")[2]
-                    found.append(LoggedStep(int(step), loss, before.translate(_WITHOUT_NUMBERS)))
+                    before = text[max(0, start - _WORDING_WINDOW) : start].rpartition("\n")[2]
+                    found.append(
+                        LoggedStep(int(step), loss, _NOT_A_LETTER.sub("", before)[-_WORDING_LETTERS:])
+                    )
         except TimeoutError:
             self.is_too_slow = True
             return found, False

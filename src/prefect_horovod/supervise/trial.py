@@ -39,7 +39,7 @@ async def run_trial(
 ) -> Trial:
     """For the job `key`, under a key of its own, on shared hosts. Raises Failure if it can't be launched."""
     job = job.model_copy(update=_AS_A_TRIAL)
-    crew = Crew(fleet, job, f"{TRIAL_PREFIX}{key}-{secrets.token_hex(4)}", "a preflight's trial launch")
+    crew = Crew(fleet, job, f"{TRIAL_PREFIX}{key}_{secrets.token_hex(4)}", "a preflight's trial launch")
     with tempfile.TemporaryDirectory(prefix="prefect-horovod-") as scratch:
         folder = RunFolder(scratch)
         try:
