@@ -122,7 +122,8 @@ async def test_checkpoints_that_all_lack_a_file_that_is_asked_for_are_not_writte
 async def test_logs_settings_and_earlier_weights_in_the_folder_do_not_keep_it_from_starting_anew(rig):
     two = rig()
     (two.shared / "saved/pretrained-90000.pt").write_text("weights")
-    litter = "phase1_log.0 train.log config.json vocab.txt events.out.tfevents.17 model-5.pt.tmp $(printf '\\377.log')"
+    litter = "phase1_log.0 train.log config.json vocab.txt events.out.tfevents.17 model-5.pt.tmp"
+    litter += r" $(printf '\377.log')"
     job = two.resumable("--steps 3 --fault kill:1:2:1")
     script = f'(cd {two.shared}/saved && touch {litter}); exec "$@"'
     job = Job(["sh", "-c", script, "sh", *job.command], checkpoints=job.checkpoints)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from threading import Thread
 
 _TOUCH_EVERY_SECONDS = 600
+_LOAD_AFTER_SECONDS = 10
 # After a stop's grace, the launcher has this long to finish the stop itself.
 _SWEEP_DELAY_SECONDS = 3
 # It is mpirun's or the daemon's wrapper that ends the job. A rank's does so only if that one has died.
@@ -37,6 +38,7 @@ class Upkeep:
         self._memo, self._memo_time = b"", 0
         self._lock: Optional[int] = None
         self._next_touch = time.monotonic() + _TOUCH_EVERY_SECONDS
+        self._load_at = time.monotonic() + _LOAD_AFTER_SECONDS
         self.restore()
 
     @property
@@ -44,15 +46,15 @@ class Upkeep:
         return self._attempt.phase.read() or self._values[self._attempt.phase.path]
 
     def tend(self) -> None:
-        from . import stop  # Now, since its file may be gone by the time that it is needed.
-
         job, now = self._attempt.job, time.monotonic()
+        if now >= self._load_at:  # Not in the rush of a launch, but before a cleaner can take its file.
+            _stop()
         until, kill_at = self._values[job.lease.path].get("until"), self.phase.get("kill_at")
         delay = _RANK_DELAY_SECONDS if self._is_rank else 0
         if kill_at is not None and now > kill_at + _SWEEP_DELAY_SECONDS + delay:
-            self._end(lambda: stop.sweep(job))
+            self._end(lambda: _stop().sweep(job))
         elif until is not None and now > until + (delay and delay + self._attempt.plan["grace"]):
-            self._end(lambda: stop.end_lease(job))
+            self._end(lambda: _stop().end_lease(job))
         if not self._is_rank and now >= self._next_touch:
             self._next_touch = now + _TOUCH_EVERY_SECONDS
             _touch_all(job.path)
@@ -106,6 +108,12 @@ class Upkeep:
             with suppress(RuntimeError):  # No thread is to be had just now.
                 ender.start()
                 self.ender = ender
+
+
+def _stop() -> Any:
+    from . import stop
+
+    return stop
 
 
 def restore_file(path: str, content: bytes) -> None:

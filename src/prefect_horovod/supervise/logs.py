@@ -31,7 +31,7 @@ class AttemptLogs:
         self.disk.put(partial(self._write, self.path(host, name), offset, data), len(data))
 
     def join(self, host: str, name: str, end: int) -> None:
-        self.disk.put(lambda: self._folder.log(self.path(host, name)).join(end))
+        self.disk.put(partial(self._join, self.path(host, name), end))
 
     async def copied(self, hosts: list[str]) -> dict[tuple[str, str], tuple[int, bytes]]:
         """By host and name, how far another launcher has copied each log, and the last of it."""
@@ -48,7 +48,10 @@ class AttemptLogs:
         return dict(found)
 
     def _write(self, path: str, offset: int, data: bytes) -> None:
-        self._folder.check_ours()
         log = self._logs.pop(path, None) or self._folder.log(path, self._cap)
         log.write(offset, data)
         self._logs[path] = log  # After an error, the next write looks at the files anew.
+
+    def _join(self, path: str, end: int) -> None:
+        self._folder.check_ours()  # Two launchers can write the same bytes, but only one can join them.
+        self._folder.log(path).join(end)

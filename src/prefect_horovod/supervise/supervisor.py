@@ -119,7 +119,6 @@ class Supervisor:
                 await self._let_mpirun_leave()
             if verdict:
                 return verdict
-            self.logs.disk.raise_if_superseded()
             self._notices.of_disks_and_pattern()
             # With thousands of ranks, judging must leave time for listening.
             await asyncio.sleep(max(_SHORTEST_TICK, 10 * (time.monotonic() - now)))
