@@ -67,6 +67,17 @@ async def test_a_spare_that_lacks_the_mount_is_at_fault_and_gives_way(rig, lost)
     assert (last.resumed_from, "n4" in last.hosts) == (10, True)
 
 
+async def test_a_spare_with_an_old_copy_of_the_folder_takes_the_job_back_to_no_older_checkpoint(rig):
+    three = rig(3)
+    old = three.save(5).read_bytes()
+    three.box["n3"].limit_folder(three.shared / "saved", "1g")
+    three.box["n3"].run(f"cat > {three.shared}/saved/model-5.pt", input=old)
+    result = await three.fails(
+        three.resumable("--steps 14 --fault gpu:n1:12", adopt=True), spares="n3", host_wait=0
+    )
+    assert (result.attempts[1].cause.hosts, len(three.pids(0))) == (["n3"], 1)
+
+
 async def test_a_smaller_checkpoint_is_used_if_it_is_whole(rig):
     two = rig()
     two.save(5, pickle.dumps({"step": 5, "weights": bytes(50_000)}))

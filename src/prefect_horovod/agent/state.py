@@ -4,7 +4,7 @@ STATE_DIR/prefect-horovod-UID/KEY/
     claim, lease, ending    who commands the job, when it last said so, and why the hosts ended it
     memo                    what the launcher leaves for the next one
     code/                   the agent's files that mpirun and the ranks run
-    attempt-N/              its plan, and a log and a state for each rank, for mpirun and for its daemon
+    attempt-N/              its plan, its phase, and a log and a state for each rank, mpirun and its daemon
 """
 
 import itertools

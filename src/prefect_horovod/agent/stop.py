@@ -17,6 +17,7 @@ from .termination import Termination
 
 KILL_TIMEOUT = 5
 _RESTORE_TIMEOUT = 2
+_LONGEST_SWEEP_SECONDS = 30
 
 
 def ranks(session: Session, key: str, grace: float, reason: str, silence: float) -> None:
@@ -25,7 +26,7 @@ def ranks(session: Session, key: str, grace: float, reason: str, silence: float)
     `reason` and `silence` are kept for a launcher that finds the attempt half stopped.
     """
     job = session.job(key)
-    _see_through(session, lambda: end_ranks(job, grace, reason=reason, silence=silence))
+    _see_through(session, lambda: end_ranks(job, grace, reason=reason, silence=silence), grace)
 
 
 def the_rest(session: Session, key: str) -> List[int]:
@@ -39,7 +40,7 @@ def by_request(session: Session, key: str) -> bool:
     """Like `ranks`, without taking command: a launcher sees the job as cancelled. False if it isn't here."""
     job = find_job(session.state_dir, key)
     if job:
-        _see_through(session, partial(_end_for, job, "cancelled"))
+        _see_through(session, partial(_end_for, job, "cancelled"), _grace(job))
     return job is not None
 
 
@@ -49,12 +50,12 @@ def the_rest_by_request(session: Session, key: str) -> List[int]:
     return left
 
 
-def _see_through(session: Session, work: Callable[[], Any]) -> Any:
-    """The agent stays for it even if its launcher goes. All of it has deadlines."""
+def _see_through(session: Session, work: Callable[[], Any], grace: float = 0) -> Any:
+    """The agent stays for it even if its launcher goes."""
     done = threading.Event()
 
     def wait() -> None:
-        done.wait()
+        done.wait(grace + _LONGEST_SWEEP_SECONDS)
 
     session.at_exit.append(wait)
     try:
@@ -67,9 +68,8 @@ def _see_through(session: Session, work: Callable[[], Any]) -> Any:
 def end_lease(job: JobFolder) -> None:
     until = time.monotonic() + _grace(job)
     _end_for(job, "lease_ended")
-    time.sleep(
-        max(0, until - time.monotonic())
-    )  # Without its daemon here, mpirun would end the other hosts'.
+    # Once this host is swept, mpirun ends the ranks of the others, which may still be saving.
+    time.sleep(max(0, until - time.monotonic()))
     sweep(job)
 
 

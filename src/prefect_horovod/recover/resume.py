@@ -23,6 +23,8 @@ from prefect_horovod.supervise.crew import Post
 _AFTERWARDS_TIMEOUT = 10
 # A save that is cut short leaves one checkpoint without its other files, and two attempts leave two.
 _MOST_LACKING = 2
+# These failed though mpirun may have exited with 0: short of the last step, or as several trainings.
+_KNEW_ITS_END = ("unfinished", "placement")
 
 
 class FolderUnseen(Failure):
@@ -67,15 +69,13 @@ class Resumer:
         found, listing = await self.folder.checkpoints(post, plan)
         if last and not found and not listing.marker:
             await self._refuse_if_unseen(posts, plan, listing, last)
+        if last and last.saved_step not in (None, *(saved.step for saved in found)):
+            await self._refuse_if_only_others_see(posts, plan, last.saved_step)
         self._refuse_anothers(found, listing, launched)
         chosen, passed_over = await self._newest_good(post, found, launched)
         if last and last.saved_step is None and chosen:
             last.saved_step = chosen.step  # No host could tell us when it ended.
-        if (
-            last
-            and _says_finished(listing, last)
-            and not (last.cause and last.cause.category == "unfinished")
-        ):
+        if last and _says_finished(listing, last) and last.cause and last.cause.category not in _KNEW_ITS_END:
             raise AlreadyFinished
         await self.folder.hold(post, [launch_id(attempt.started_at) for attempt in launched])
         if last and last.unstopped:  # Its ranks may still reach the folder, and must first read of their end.
@@ -114,6 +114,12 @@ class Resumer:
         is_new = posts[0].name != last.hosts[0] or (last.cause and last.cause.category == "host_lost")
         if is_new or any(found or other.marker for found, other in seen.values.values()):
             raise FolderUnseen(unseen_cause([posts[0].name], f"the checkpoint folder {listing.root}"))
+
+    async def _refuse_if_only_others_see(self, posts: Sequence[Post], plan: Plan, step: int | None) -> None:
+        """The user may have removed that checkpoint. Or this host has an old view, or a folder of its own."""
+        seen = await ask_all(posts[1:3], lambda post: self.folder.checkpoints(post, plan))
+        if any(saved.step == step for found, _ in seen.values.values() for saved in found):
+            raise FolderUnseen(unseen_cause([posts[0].name], f"the checkpoint of step {step}"))
 
     def _refuse_anothers(self, found: list[Saved], listing: Listing, launched: Sequence[Attempt]) -> None:
         ours = listing.marker.key == self._key if listing.marker else bool(launched)
