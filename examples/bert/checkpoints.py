@@ -1,5 +1,6 @@
 """Checkpoints with the names that GluonNLP gives them. Each file appears whole, and the weights last."""
 
+import hashlib
 import os
 import socket
 import uuid
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import horovod.mxnet as hvd
 import mxnet as mx
+from broadcast import broadcast
 from options import BadInput
 
 
@@ -17,7 +19,8 @@ class Checkpoints:
         self._trainer = trainer
         self._vocab = vocab
         self._context = context
-        self._on_first_host = hvd.broadcast_object(socket.gethostname()) == socket.gethostname()
+        host = list(hashlib.sha256(socket.gethostname().encode()).digest())
+        self._on_first_host = broadcast(mx.nd.array(host), "host").asnumpy().tolist() == host
         if self._on_first_host:
             try:
                 self._folder.mkdir(parents=True, exist_ok=True)

@@ -8,6 +8,7 @@ import horovod.mxnet as hvd
 import mxnet as mx
 import numpy as np
 from batches import Batches, load_shard
+from broadcast import broadcast
 from checkpoints import Checkpoints, load_weights
 from model import PretrainingLoss, make_bert
 from options import BadInput
@@ -75,7 +76,8 @@ class Training:
         else:
             # Gluon makes some weights only when it first sees data.
             self._losses(Batches(self.shard, self.vocab, 1, options.max_seq_length, [0]).next_batch())
-        hvd.broadcast_parameters(self.parameters, root_rank=0)
+        for name, parameter in self.parameters.items():
+            parameter.set_data(broadcast(parameter.data(), name))
         mx.nd.waitall()
         log(
             f"BERT {options.model}: {sum(p.data().size for p in self.parameters.values()):,} weights, "

@@ -9,14 +9,14 @@ from pathlib import Path
 import pytest
 
 EXAMPLE = Path(__file__).parents[2] / "examples/bert"
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", "2"]
 SCHEDULE = ["--num_steps", 40, "--accumulate", 2, "--total_batch_size", 16]
 
 
 @pytest.fixture(scope="module")
 def pretrain(training_python):
     def run(*arguments, status=0):
-        mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", "2"]
-        command = [*mpirun, training_python, EXAMPLE / "pretrain.py", *map(str, arguments)]
+        command = [*MPIRUN, training_python, EXAMPLE / "pretrain.py", *map(str, arguments)]
         done = subprocess.run(command, capture_output=True, text=True, timeout=120)
         assert done.returncode == status, done.stdout + done.stderr
         return done.stdout + done.stderr
@@ -60,6 +60,17 @@ def test_a_resumed_job_has_the_losses_of_one_that_never_stopped(pretrain, first_
     resumed = losses(pretrain(*SCHEDULE, "--log_interval", 2, "--ckpt_dir", tmp_path, "--start_step", 30))
     steps = ["32", "34", "36", "38", "40", "held-out"]
     assert resumed == pytest.approx({step: losses(log)[step] for step in steps}, abs=0.0011)
+
+
+def test_every_rank_gets_the_values_of_rank_0(training_python):
+    script = (
+        "import horovod.mxnet as hvd, mxnet as mx; from broadcast import broadcast; hvd.init();"
+        "own = mx.nd.array([float('nan'), 7] if hvd.rank() else [0.25, -3]);"
+        "print(broadcast(own, 'own').asnumpy().tolist()); mx.nd.waitall()"
+    )
+    command = [*MPIRUN, training_python, "-c", script]
+    done = subprocess.run(command, cwd=EXAMPLE, capture_output=True, text=True, timeout=120)
+    assert done.stdout.count("[0.25, -3.0]") == 2, done.stdout + done.stderr
 
 
 def test_a_truncated_checkpoint_raises_mxnets_error(pretrain, first_run, tmp_path):
