@@ -83,10 +83,11 @@ class Activity:
             family = processes.with_descendants([wrapper], everything)[1:] if wrapper else []
             if family:
                 self.scripts[name] = script_process(family)
-            for process in family[1:] if wrapper and name != "rank-0" else []:
-                launcher = wrapper and launcher_of(process, wrapper.pid)
-                if launcher:
-                    self.inner_launchers[name] = launcher
+            if wrapper and name != "rank-0":
+                for process in family[1:]:
+                    launcher = launcher_of(process, wrapper.pid)
+                    if launcher:
+                        self.inner_launchers[name] = launcher
             for process in family:
                 for path in _written_by(process.pid):
                     if not path.startswith((*_NOT_THE_JOBS, self._attempt.job.path)):

@@ -73,6 +73,11 @@ def with_variable(name: str, value: str, among: Iterable[Process]) -> List[Proce
     return [process for process in among if entry in b"\0" + read_bytes(f"/proc/{process.pid}/environ")]
 
 
+def alive(among: Iterable[Process]) -> List[Process]:
+    """Those that are still there, as they are now."""
+    return [found for found in (look_up(each.pid, each.born) for each in among) if found]
+
+
 def read_link(path: str) -> str:
     try:
         return os.readlink(path)

@@ -6,7 +6,7 @@ import threading
 import time
 from contextlib import suppress
 from functools import partial
-from typing import Any, Callable, List
+from typing import Any, Callable, List, TypeVar
 
 from . import processes
 from .litter import remove_litter
@@ -18,6 +18,8 @@ from .termination import Termination
 KILL_TIMEOUT = 5
 _RESTORE_TIMEOUT = 2
 _LONGEST_SWEEP_SECONDS = 30
+
+T = TypeVar("T")
 
 
 def ranks(session: Session, key: str, grace: float, reason: str, silence: float) -> None:
@@ -31,9 +33,7 @@ def ranks(session: Session, key: str, grace: float, reason: str, silence: float)
 
 def the_rest(session: Session, key: str) -> List[int]:
     """The second half. Returns the ids of the processes that even SIGKILL didn't end."""
-    job = session.job(key)
-    left: List[int] = _see_through(session, lambda: sweep(job))
-    return left
+    return _see_through(session, partial(sweep, session.job(key)))
 
 
 def by_request(session: Session, key: str) -> bool:
@@ -46,11 +46,10 @@ def by_request(session: Session, key: str) -> bool:
 
 def the_rest_by_request(session: Session, key: str) -> List[int]:
     job = find_job(session.state_dir, key)
-    left: List[int] = _see_through(session, partial(sweep, job)) if job else []
-    return left
+    return _see_through(session, partial(sweep, job)) if job else []
 
 
-def _see_through(session: Session, work: Callable[[], Any], grace: float = 0) -> Any:
+def _see_through(session: Session, work: Callable[[], T], grace: float = 0) -> T:
     """The agent stays for it even if its launcher goes."""
     done = threading.Event()
 
@@ -100,7 +99,7 @@ def end_ranks(job: JobFolder, grace: float, **why: Any) -> None:
         if not targets or time.monotonic() >= deadline:
             break
         awaited = [termination.awaited for termination in terminations] or [targets]
-        while time.monotonic() < deadline and all(map(_any_alive, awaited)):
+        while time.monotonic() < deadline and all(map(processes.alive, awaited)):
             time.sleep(0.01)
     if targets:
         _kill(lambda: _rank_processes(job))
@@ -194,13 +193,9 @@ def _job_processes(job: JobFolder) -> List[Process]:
     return _others(processes.with_descendants(_wrappers(job) + keyed, everything))
 
 
-def _any_alive(targets: List[Process]) -> bool:
-    return any(processes.look_up(each.pid, each.born) for each in targets)
-
-
 def _wait_for(targets: List[Process], timeout: float) -> None:
     deadline = time.monotonic() + timeout
-    while time.monotonic() < deadline and _any_alive(targets):
+    while time.monotonic() < deadline and processes.alive(targets):
         time.sleep(0.01)
 
 

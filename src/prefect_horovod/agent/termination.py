@@ -28,8 +28,8 @@ class Termination:
 
     def advance(self) -> bool:
         """Signal the next in line if the last have ended. Says whether any are still to come."""
-        while self._waiting and not _alive(self.awaited):
-            rest = self._waiting = _alive(self._waiting)
+        while self._waiting and not processes.alive(self.awaited):
+            rest = self._waiting = processes.alive(self._waiting)
             leaders = _trainers(rest) or _topmost(
                 [each for each in _upstream(rest) if not _is_shell(each)], rest
             )
@@ -68,10 +68,6 @@ def _ancestors(chosen: Iterable[Process], family: List[Process]) -> List[Process
             process = by_id.pop(process.parent)
             found.append(process)
     return found
-
-
-def _alive(targets: List[Process]) -> List[Process]:
-    return [found for found in (processes.look_up(each.pid, each.born) for each in targets) if found]
 
 
 def _is_shell(process: Process) -> bool:

@@ -120,11 +120,16 @@ def has_lease_ended(attempt: Attempt, job: Job) -> bool:
     """By the record alone: a rank's duration is counted until we last heard from its host."""
     last_heard = attempt.timing.starting + max(rank.duration or 0 for rank in attempt.ranks)
     unheard = (now() - attempt.started_at).total_seconds() - last_heard
-    return unheard > job.lease + job.grace + _LEASE_MARGIN_SECONDS
+    return unheard > _outlives_contact(job)
+
+
+def _outlives_contact(job: Job) -> float:
+    """For how many seconds ranks can run on a host that hears from no launcher."""
+    return job.lease + job.grace + _LEASE_MARGIN_SECONDS
 
 
 def _unstopped(supervisor: Supervisor, ending: Ending, job: Job) -> list[Unstopped]:
-    launch, lasts = supervisor.launch, job.lease + job.grace + _LEASE_MARGIN_SECONDS
+    launch, lasts = supervisor.launch, _outlives_contact(job)
     return [
         Unstopped(
             host=host,

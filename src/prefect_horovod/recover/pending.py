@@ -36,7 +36,7 @@ class PendingCleanup:
     def complete_old_record(self, known: Sequence[Host]) -> None:
         """One from before `unstopped` has only the hosts' names."""
         hosts, lasts = {host.name: host for host in known}, self._crew.job.lease + self._crew.job.grace
-        for attempt in [attempt for attempt in self._attempts() if attempt.ranks][-1:]:
+        for attempt in self._last_launched():
             if attempt.unstopped is None and attempt.ended_at:
                 lease_ends = attempt.ended_at + timedelta(seconds=min(1e9, lasts))
                 attempt.unstopped = [
@@ -59,12 +59,14 @@ class PendingCleanup:
     async def sweep(self) -> None:
         await asyncio.gather(*map(self._sweep, self._left()))
 
+    def _last_launched(self) -> list[Attempt]:
+        return [attempt for attempt in self._attempts() if attempt.ranks][-1:]
+
     def _in_doubt(self) -> list[Unstopped]:
         """Those of earlier attempts were found harmless before the last was launched."""
-        last = [attempt for attempt in self._attempts() if attempt.ranks][-1:]
         return [
             each
-            for attempt in last
+            for attempt in self._last_launched()
             for each in attempt.unstopped or []
             if now() < each.lease_ends and each.host.name not in self.harmless
         ]

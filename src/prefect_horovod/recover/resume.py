@@ -110,16 +110,21 @@ class Resumer:
         self, posts: Sequence[Post], plan: Plan, listing: Listing, last: Attempt
     ) -> None:
         """We left a marker there. A script may have deleted it, but a host that is new may lack the mount."""
-        seen = await ask_all(posts[1:3], lambda post: self.folder.checkpoints(post, plan))
+        seen = await self._seen_by_others(posts, plan)
         is_new = posts[0].name != last.hosts[0] or (last.cause and last.cause.category == "host_lost")
-        if is_new or any(found or other.marker for found, other in seen.values.values()):
+        if is_new or any(found or other.marker for found, other in seen):
             raise FolderUnseen(unseen_cause([posts[0].name], f"the checkpoint folder {listing.root}"))
 
     async def _refuse_if_only_others_see(self, posts: Sequence[Post], plan: Plan, step: int | None) -> None:
         """The user may have removed that checkpoint. Or this host has an old view, or a folder of its own."""
-        seen = await ask_all(posts[1:3], lambda post: self.folder.checkpoints(post, plan))
-        if any(saved.step == step for found, _ in seen.values.values() for saved in found):
+        seen = await self._seen_by_others(posts, plan)
+        if any(saved.step == step for found, _ in seen for saved in found):
             raise FolderUnseen(unseen_cause([posts[0].name], f"the checkpoint of step {step}"))
+
+    async def _seen_by_others(self, posts: Sequence[Post], plan: Plan) -> list[tuple[list[Saved], Listing]]:
+        """The folder from the two hosts after the first, as far as they answer."""
+        seen = await ask_all(posts[1:3], lambda post: self.folder.checkpoints(post, plan))
+        return list(seen.values.values())
 
     def _refuse_anothers(self, found: list[Saved], listing: Listing, launched: Sequence[Attempt]) -> None:
         ours = listing.marker.key == self._key if listing.marker else bool(launched)
