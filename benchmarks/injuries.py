@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from prefect_horovod import Cause
-from prefect_horovod.records.cause import Category
+from prefect_horovod.model.cause import Category
 from prefect_horovod.testing import SandboxHost
 
 

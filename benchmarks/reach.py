@@ -25,7 +25,7 @@ async def cached_preflight(folder: Path, config: str, names: list[str]) -> None:
     """A folder stands in for Prefect's result storage."""
     from prefect_horovod import Checks, Job, SSHSettings, provision
     from prefect_horovod.preflight import Passed, run_preflight
-    from prefect_horovod.remote.fleet import Fleet
+    from prefect_horovod.remote.pool import Fleet
 
     was_filled = any(folder.iterdir())
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from prefect_horovod import Failure, Job, Result, provision, run_job
-from prefect_horovod.records.events import Observer
+from prefect_horovod.model.events import Observer
 from prefect_horovod.testing import Sandbox
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "prefect-horovod"

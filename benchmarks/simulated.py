@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from prefect_horovod.agent.framing import Decoder, encode
-from prefect_horovod.records.host import Host
+from prefect_horovod.model.host import Host
 from prefect_horovod.remote.machine import Machine
 
 Json = dict[str, Any]

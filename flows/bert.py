@@ -5,11 +5,11 @@ from typing import Annotated, Any
 from prefect import flow
 from prefect.runtime import flow_run
 from prefect.states import State
+from prefect_horovod.tasks import preflight, provision_hosts, train
 
 from bert_jobs import Preset, Pretraining
 from forms import LogStorage, Python, SavedCluster, Secrets, Setup, Variables, field, secret_values
 from overlap import earlier_run_still_going, skipped
-from prefect_horovod.tasks import preflight, provision_hosts, train
 
 # A health check may hold the hosts for a moment between two phases.
 BETWEEN_PHASES_SECONDS = 300

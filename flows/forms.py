@@ -3,9 +3,8 @@
 from typing import Annotated, Any
 
 from prefect.blocks.system import Secret
-from pydantic import BaseModel, Field
-
 from prefect_horovod import Cluster
+from pydantic import BaseModel, Field
 
 VARIABLE = r"^[A-Za-z_][A-Za-z0-9_]*$"
 

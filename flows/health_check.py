@@ -4,11 +4,11 @@ from typing import Any
 
 from prefect import flow
 from prefect.states import State
+from prefect_horovod import Job, PreflightFailed
+from prefect_horovod.tasks import preflight, provision_hosts
 
 from forms import Python, SavedCluster, Setup
 from overlap import skipped
-from prefect_horovod import Job, PreflightFailed
-from prefect_horovod.tasks import preflight, provision_hosts
 
 
 @flow(name="check-cluster")

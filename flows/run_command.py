@@ -4,10 +4,10 @@ import shlex
 from typing import Annotated
 
 from prefect import flow
-
-from forms import LogStorage, SavedCluster, Secrets, Setup, Variables, field, secret_values
 from prefect_horovod import BadInput, Checkpoints, Job, Progress
 from prefect_horovod.tasks import preflight, provision_hosts, train
+
+from forms import LogStorage, SavedCluster, Secrets, Setup, Variables, field, secret_values
 
 
 @flow(name="run-command")

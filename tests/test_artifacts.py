@@ -16,9 +16,9 @@ from support.results import AWKWARD, AWKWARD_SHOWN, START, attempt, result, run_
 
 from prefect_horovod import Result
 from prefect_horovod.artifacts import Publisher, publish_preflight
+from prefect_horovod.model.cause import Finding
+from prefect_horovod.model.events import Event
 from prefect_horovod.preflight import Outcome, Report
-from prefect_horovod.records.cause import Finding
-from prefect_horovod.records.events import Event
 from prefect_horovod.testing import wait_until
 
 

@@ -7,7 +7,7 @@ from support.api import Api
 
 from prefect_horovod.blocks import Cluster
 from prefect_horovod.hosts import DiscoveryCommand, EC2Instances, HostFile, HostList, SchedulerHosts
-from prefect_horovod.records.host import SSHSettings
+from prefect_horovod.model.host import SSHSettings
 
 SECRETS = {"private_key": "key-9f3a", "passphrase": "phrase-77b1", "password": "word-c0de"}
 

@@ -10,8 +10,8 @@ import pytest
 
 from prefect_horovod import Check, Checkpoints, Checks, Cluster, Job, Policy, Progress, Result, SSHSettings
 from prefect_horovod.cli import commands
+from prefect_horovod.model.result import Attempt, Rank
 from prefect_horovod.preflight.settings import BUILT_IN
-from prefect_horovod.records.result import Attempt, Rank
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from prefect_horovod import Cluster
-from prefect_horovod.records.run_folder import RunFolder
-from prefect_horovod.recover.ledger import read_stored
-from prefect_horovod.recover.quarantine import QuarantineFolder
+from prefect_horovod.model.run_folder import RunFolder
+from prefect_horovod.run.quarantine import QuarantineFolder
+from prefect_horovod.run.recorder import read_stored
 
 STORED = Path(__file__).with_name("stored")
 

@@ -2,8 +2,8 @@ import contextlib
 
 import pytest
 
-from prefect_horovod.records.host import Host, SSHSettings
-from prefect_horovod.remote.fleet import Fleet
+from prefect_horovod.model.host import Host, SSHSettings
+from prefect_horovod.remote.pool import Fleet
 
 
 @pytest.fixture

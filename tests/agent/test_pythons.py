@@ -11,9 +11,9 @@ from support.environments import built
 import prefect_horovod.agent
 from prefect_horovod.diagnose import diagnose
 from prefect_horovod.hosts import provision
+from prefect_horovod.model.job import Job
 from prefect_horovod.preflight import Checks, run_preflight
-from prefect_horovod.records.job import Job
-from prefect_horovod.remote.fleet import Fleet
+from prefect_horovod.remote.pool import Fleet
 from prefect_horovod.supervise.trial import run_trial
 
 PIECES = [" ", "'", '"', "$HOME", "$(id)", "`id`", ";", "\n", "\\", "*", ":", "-x", "é", "日本", "\udcff"]

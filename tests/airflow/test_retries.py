@@ -1,13 +1,13 @@
 import pytest
 
 from prefect_horovod.airflow.retries import is_worth_a_retry
-from prefect_horovod.records.cause import Cause
-from prefect_horovod.records.checkpoints import Checkpoints
-from prefect_horovod.records.errors import PreflightFailed, TrainingFailed
-from prefect_horovod.records.events import now
-from prefect_horovod.records.job import Job
-from prefect_horovod.records.result import Attempt, Result
-from prefect_horovod.recover import Policy
+from prefect_horovod.model.cause import Cause
+from prefect_horovod.model.checkpoints import Checkpoints
+from prefect_horovod.model.errors import PreflightFailed, TrainingFailed
+from prefect_horovod.model.events import now
+from prefect_horovod.model.job import Job
+from prefect_horovod.model.result import Attempt, Result
+from prefect_horovod.run import Policy
 
 PLAIN = Job(["train"])
 RESUMABLE = Job(["train"], checkpoints=Checkpoints.gluonnlp("saved"))

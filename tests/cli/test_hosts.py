@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from prefect_horovod.cli.hosts import hosts
-from prefect_horovod.records.errors import BadInput
+from prefect_horovod.model.errors import BadInput
 
 
 def run(*arguments):

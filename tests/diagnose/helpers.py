@@ -3,8 +3,8 @@
 import io
 
 from prefect_horovod.diagnose import explain
-from prefect_horovod.records.evidence import Evidence, HostEvidence, Raised, RankEvidence
-from prefect_horovod.records.stacks import Frame, Process, Thread
+from prefect_horovod.model.evidence import Evidence, HostEvidence, Raised, RankEvidence
+from prefect_horovod.model.stacks import Frame, Process, Thread
 
 SITE = "/env/lib/python3.10/site-packages"
 RULE = "-" * 74

@@ -6,7 +6,7 @@ from typing import get_args
 
 from diagnose.helpers import explained
 
-from prefect_horovod.records.cause import Category
+from prefect_horovod.model.cause import Category
 
 PAGE = (Path(__file__).parents[2] / "docs" / "causes.md").read_text()
 

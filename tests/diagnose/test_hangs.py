@@ -16,7 +16,7 @@ from diagnose.helpers import (
 )
 
 from prefect_horovod.diagnose import diagnose, group_stacks
-from prefect_horovod.records.stacks import Frame, Process, Thread
+from prefect_horovod.model.stacks import Frame, Process, Thread
 
 NOBODY = ("hang", [], [])
 

@@ -4,7 +4,7 @@ import pytest
 from diagnose.helpers import LOADING, SHUT_DOWN, attempt, raised, rank, verdict, waiting
 
 from prefect_horovod.diagnose import diagnose, roles
-from prefect_horovod.records.cause import Finding
+from prefect_horovod.model.cause import Finding
 
 OOM_KILL = "Out of memory: Killed process 102 (python) total-vm:9000kB"
 ILLEGAL_ACCESS = {"exit_code": 1, "raised": raised("RuntimeError: an illegal memory access was encountered")}

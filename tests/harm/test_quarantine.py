@@ -2,7 +2,7 @@
 
 import pytest
 
-from prefect_horovod.recover.quarantine import QuarantineFolder
+from prefect_horovod.run.quarantine import QuarantineFolder
 
 
 def quarantined():

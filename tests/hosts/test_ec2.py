@@ -11,7 +11,7 @@ from botocore.exceptions import ClientError
 from pydantic import ValidationError
 
 from prefect_horovod.hosts import EC2Instances, ec2, provision, security_group_findings, security_groups
-from prefect_horovod.records.errors import BadInput, Failure
+from prefect_horovod.model.errors import BadInput, Failure
 
 pytestmark = pytest.mark.slow
 

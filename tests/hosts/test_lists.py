@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from prefect_horovod.hosts import files, read_hosts
-from prefect_horovod.records.errors import BadInput
-from prefect_horovod.records.host import Host
+from prefect_horovod.model.errors import BadInput
+from prefect_horovod.model.host import Host
 
 
 def slots(spec):

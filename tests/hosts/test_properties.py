@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from prefect_horovod.hosts.files import decode
 from prefect_horovod.hosts.parsing import parse_hosts
 from prefect_horovod.hosts.ranges import NamePattern
-from prefect_horovod.records.errors import BadInput
-from prefect_horovod.records.folding import fold_hosts
+from prefect_horovod.model.errors import BadInput
+from prefect_horovod.model.folding import fold_hosts
 
 seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 

@@ -19,8 +19,8 @@ from prefect_horovod.hosts import (
     SchedulerHosts,
     provision,
 )
-from prefect_horovod.records.errors import BadInput, Failure
-from prefect_horovod.records.host import Host, SSHSettings
+from prefect_horovod.model.errors import BadInput, Failure
+from prefect_horovod.model.host import Host, SSHSettings
 
 
 class Rack(HostSource):

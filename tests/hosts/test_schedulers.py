@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from prefect_horovod.hosts import SlurmJob, provision, read_hosts, slurm
-from prefect_horovod.records.errors import BadInput
+from prefect_horovod.model.errors import BadInput
 
 
 def auto():

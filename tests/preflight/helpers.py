@@ -1,10 +1,10 @@
 """Runs preflight on a sandbox, and boils its findings down to what tests compare."""
 
 from prefect_horovod.hosts import Allocation
+from prefect_horovod.model.host import Host
+from prefect_horovod.model.job import Job
 from prefect_horovod.preflight import Checks, run_preflight
-from prefect_horovod.records.host import Host
-from prefect_horovod.records.job import Job
-from prefect_horovod.remote.fleet import Fleet
+from prefect_horovod.remote.pool import Fleet
 
 PYTHON = "/usr/bin/python3"
 

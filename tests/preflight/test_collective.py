@@ -5,8 +5,8 @@ from preflight.helpers import PYTHON, found, only, preflight
 from support.environments import built
 
 from prefect_horovod.agent.trial import MARK
+from prefect_horovod.model.job import Job
 from prefect_horovod.preflight.collective import judge
-from prefect_horovod.records.job import Job
 from prefect_horovod.testing import wait_until
 
 # Small packets pass, so that a connection opens, and then its data vanishes: a wrong MTU on the way.

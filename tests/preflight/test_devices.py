@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 from preflight.helpers import PYTHON, allocation, found, only, preflight
 
+from prefect_horovod.model.job import Job
 from prefect_horovod.preflight import Checks, gpus, recheck
 from prefect_horovod.preflight.fabric import fabric_findings, fallback_findings
 from prefect_horovod.preflight.facts import Fabric, Facts, GpuFacts, GpuQuery, Port
 from prefect_horovod.preflight.placement import slot_findings
-from prefect_horovod.records.job import Job
-from prefect_horovod.remote.fleet import Fleet
+from prefect_horovod.remote.pool import Fleet
 
 QUICK = ["collective", "toolchain", "mca"]
 HEALTHY = dict.fromkeys(gpus.FIELDS, "Not Active") | {

@@ -1,7 +1,7 @@
 import pytest
 from preflight.helpers import PYTHON, found, only, preflight, statuses
 
-from prefect_horovod.records.job import Job
+from prefect_horovod.model.job import Job
 
 QUICK = ["collective", "toolchain", "mca"]
 

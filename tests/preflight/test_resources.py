@@ -1,12 +1,12 @@
 import pytest
 from preflight.helpers import PYTHON, allocation, found, only, preflight, statuses
 
+from prefect_horovod.model.checkpoints import Checkpoints
+from prefect_horovod.model.job import Job
 from prefect_horovod.preflight import Check, Checks, resources, run_preflight
 from prefect_horovod.preflight.facts import Fabric, Facts, Limits, Port
 from prefect_horovod.preflight.resources import Clock, clock_findings
-from prefect_horovod.records.checkpoints import Checkpoints
-from prefect_horovod.records.job import Job
-from prefect_horovod.remote.fleet import Fleet
+from prefect_horovod.remote.pool import Fleet
 from prefect_horovod.testing import wait_until
 
 QUICK = ["collective", "toolchain", "mca"]

@@ -3,11 +3,11 @@
 import pytest
 from preflight.helpers import PYTHON, allocation, found, install, preflight, statuses
 
+from prefect_horovod.model.host import Host
+from prefect_horovod.model.job import Job
 from prefect_horovod.preflight import Checks, Passed, check_spare, recheck, run_preflight
-from prefect_horovod.records.host import Host
-from prefect_horovod.records.job import Job
-from prefect_horovod.remote.fleet import Fleet
-from prefect_horovod.remote.link import Link
+from prefect_horovod.remote.connection import Link
+from prefect_horovod.remote.pool import Fleet
 
 PAIR = ["n1", "n2"]
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from prefect_horovod.remote import ssh_config
+from prefect_horovod.ssh import config as ssh_config
 
 
 @pytest.fixture(scope="module")

@@ -4,8 +4,8 @@ import asyncio
 import sys
 
 import prefect_horovod.testing  # noqa: F401
-from prefect_horovod.records.host import Host, SSHSettings
-from prefect_horovod.remote.fleet import Fleet
+from prefect_horovod.model.host import Host, SSHSettings
+from prefect_horovod.remote.pool import Fleet
 
 
 async def main():

@@ -6,8 +6,8 @@ import subprocess
 import pytest
 from support.logins import configure, log_in, new_key, public, refusal, ssh_keygen
 
-from prefect_horovod.records.host import Host, SSHSettings
-from prefect_horovod.remote.fleet import Fleet
+from prefect_horovod.model.host import Host, SSHSettings
+from prefect_horovod.remote.pool import Fleet
 from prefect_horovod.testing.image import HOST_KEY
 
 

@@ -8,10 +8,10 @@ import subprocess
 import pytest
 from support.logins import configure, log_in, new_key, public, refusal, ssh_keygen
 
-from prefect_horovod.records.errors import BadInput
-from prefect_horovod.records.host import Host, SSHSettings
-from prefect_horovod.remote import keys
-from prefect_horovod.remote.fleet import Fleet
+from prefect_horovod.model.errors import BadInput
+from prefect_horovod.model.host import Host, SSHSettings
+from prefect_horovod.remote.pool import Fleet
+from prefect_horovod.ssh import keys
 from prefect_horovod.testing import wait_until
 
 pytestmark = pytest.mark.usefixtures("at_home")

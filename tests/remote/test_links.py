@@ -12,13 +12,13 @@ import pytest
 from support.logins import log_in, refusal
 
 import prefect_horovod
-from prefect_horovod.records.errors import BadInput
-from prefect_horovod.records.host import Host, SSHSettings
-from prefect_horovod.records.job import Job
-from prefect_horovod.remote import link as link_module
+from prefect_horovod.model.errors import BadInput
+from prefect_horovod.model.host import Host, SSHSettings
+from prefect_horovod.model.job import Job
+from prefect_horovod.remote import connection as connection_module
 from prefect_horovod.remote.errors import NoAnswer, Refused
 from prefect_horovod.remote.failures import cause_of
-from prefect_horovod.remote.fleet import Fleet
+from prefect_horovod.remote.pool import Fleet
 from prefect_horovod.testing import wait_until
 
 NOISE = "echo 'Welcome to n1'; echo 'quota: 99%' >&2; head -c 100000 /dev/urandom; printf 'no line end'"
@@ -103,7 +103,7 @@ async def test_a_host_describes_itself(link, n1):
 )
 async def test_a_log_in_that_cant_start_the_agent(box, n1, monkeypatch, bashrc, category, words):
     if "sleep" in bashrc or "read" in bashrc:
-        monkeypatch.setattr(link_module, "AGENT_TIMEOUT", 1)
+        monkeypatch.setattr(connection_module, "AGENT_TIMEOUT", 1)
     n1.write(".bashrc", bashrc)
     cause = await refusal("n1", like=box.ssh, python="python3")
     assert (cause.category, cause.hosts) == (category, ["n1"])
@@ -135,7 +135,7 @@ async def test_a_late_answer_is_dropped_and_the_link_goes_on(link, n1):
 
 
 async def test_a_connection_that_died_without_a_word_is_noticed(link, n1, monkeypatch):
-    monkeypatch.setattr(link_module, "_PING_TIMEOUT", 0.2)
+    monkeypatch.setattr(connection_module, "_PING_TIMEOUT", 0.2)
     link.ping_every = 0.1
     slow = slow_request(link)
     n1.pull_cable()

@@ -9,10 +9,10 @@ import psutil
 import pytest
 from support.logins import configure, log_in, new_key, public, refusal
 
-from prefect_horovod.records.errors import BadInput
-from prefect_horovod.records.host import Host, SSHSettings
-from prefect_horovod.remote import dialer
-from prefect_horovod.remote.fleet import Fleet
+from prefect_horovod.model.errors import BadInput
+from prefect_horovod.model.host import Host, SSHSettings
+from prefect_horovod.remote.pool import Fleet
+from prefect_horovod.ssh import connector
 
 QUICK = {"connect_timeout": 0.5}
 
@@ -86,10 +86,10 @@ async def test_a_names_next_address_is_tried_when_the_first_is_silent(box, dot_s
 
 
 async def test_a_port_that_stays_silent_or_hangs_up(monkeypatch):
-    monkeypatch.setattr(dialer, "LOGIN_TIMEOUT", 0.5)
+    monkeypatch.setattr(connector, "LOGIN_TIMEOUT", 0.5)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         assert "log-in stalled" in (await refusal("127.0.0.1", port=silent.getsockname()[1], **QUICK)).summary
-    monkeypatch.setattr(dialer, "LOGIN_TIMEOUT", 30)
+    monkeypatch.setattr(connector, "LOGIN_TIMEOUT", 30)
     async with await asyncio.start_server(lambda _, writer: writer.close(), "127.0.0.1") as rude:
         port = rude.sockets[0].getsockname()[1]
         assert "closed the connection" in (await refusal("127.0.0.1", port=port, **QUICK)).summary

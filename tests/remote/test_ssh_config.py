@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prefect_horovod.records.errors import BadInput
-from prefect_horovod.records.host import Host, SSHSettings
-from prefect_horovod.remote import ssh_config
-from prefect_horovod.remote.destination import destination
-from prefect_horovod.remote.ssh_config import SSHConfig
+from prefect_horovod.model.errors import BadInput
+from prefect_horovod.model.host import Host, SSHSettings
+from prefect_horovod.ssh import config as ssh_config
+from prefect_horovod.ssh.config import SSHConfig
+from prefect_horovod.ssh.destination import destination
 
 BLOCKS = [
     "Host *",

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from support.results import AWKWARD, AWKWARD_SHOWN, attempt, result, run_folder, write_log
 
+from prefect_horovod.model.cause import Cause, Finding
+from prefect_horovod.model.result import Result
+from prefect_horovod.model.run_folder import RunFolder
 from prefect_horovod.preflight import Outcome, Report
-from prefect_horovod.records.cause import Cause, Finding
-from prefect_horovod.records.result import Result
-from prefect_horovod.records.run_folder import RunFolder
 from prefect_horovod.report.chart import Losses, loss_picture
 from prefect_horovod.report.findings import preflight_page
 from prefect_horovod.report.phrases import duration, progress

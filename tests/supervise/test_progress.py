@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from support.rig import STEP_AND_LOSS
 
 from prefect_horovod import Job, Progress
-from prefect_horovod.supervise.limits import hang_moment, is_slow
+from prefect_horovod.supervise.detector import hang_moment, is_slow
 from prefect_horovod.supervise.progress import MOST_LOSSES, Pace
 
 STALL = (

@@ -3,9 +3,9 @@
 import subprocess
 from pathlib import Path
 
-from prefect_horovod.records.host import Host, SSHSettings
+from prefect_horovod.model.host import Host, SSHSettings
 from prefect_horovod.remote.failures import causes_of
-from prefect_horovod.remote.fleet import Fleet
+from prefect_horovod.remote.pool import Fleet
 
 
 async def log_in(*hosts, like=None, **settings):

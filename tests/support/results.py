@@ -2,10 +2,10 @@
 
 from datetime import UTC, datetime, timedelta
 
-from prefect_horovod.records.cause import Cause
-from prefect_horovod.records.result import Attempt, Rank, Result
-from prefect_horovod.records.run_folder import RunFolder
-from prefect_horovod.records.stacks import Frame, StackGroup
+from prefect_horovod.model.cause import Cause
+from prefect_horovod.model.result import Attempt, Rank, Result
+from prefect_horovod.model.run_folder import RunFolder
+from prefect_horovod.model.stacks import Frame, StackGroup
 
 START = datetime(2026, 3, 1, 2, 0, tzinfo=UTC)
 AWKWARD = "``` | <img src=x onerror=alert(1)> </details> **b** [a](b) "

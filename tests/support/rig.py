@@ -11,8 +11,8 @@ import pytest
 from support.server import DIES_WITH_US
 
 from prefect_horovod import Checkpoints, Job, Policy, Progress, TrainingFailed, provision, run_job
-from prefect_horovod.records.events import Observer
-from prefect_horovod.records.run_folder import RunFolder
+from prefect_horovod.model.events import Observer
+from prefect_horovod.model.run_folder import RunFolder
 from prefect_horovod.testing import wait_until
 
 TRAINER = Path(__file__).with_name("trainer.py")

@@ -13,7 +13,7 @@ from prefect.blocks.system import Secret
 from support.rig import blame
 
 from prefect_horovod import Checks, Job, PreflightFailed, TrainingFailed
-from prefect_horovod.recover.quarantine import QuarantineFolder
+from prefect_horovod.run.quarantine import QuarantineFolder
 from prefect_horovod.tasks import launch, preflight, provision_hosts, should_retry, stores, train
 from prefect_horovod.testing import wait_until
 

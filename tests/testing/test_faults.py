@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from support.ssh import ssh, ssh_command
 
-from prefect_horovod.records.errors import BadInput
+from prefect_horovod.model.errors import BadInput
 from prefect_horovod.testing import SandboxError, wait_until
 
 SILENCE = 0.4

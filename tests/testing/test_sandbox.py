@@ -12,7 +12,7 @@ import pytest
 from support.ssh import ssh
 
 import prefect_horovod
-from prefect_horovod.records.errors import BadInput
+from prefect_horovod.model.errors import BadInput
 from prefect_horovod.testing import Sandbox, SandboxError, wait_until
 from prefect_horovod.testing.switch import FOLDERS
 

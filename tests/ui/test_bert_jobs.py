@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from prefect_horovod import BadInput
-from prefect_horovod.recover.checkpoints import Saved, find_checkpoints
+from prefect_horovod.checkpoints.layout import Saved, find_checkpoints
 
 
 @pytest.fixture

@@ -3,14 +3,14 @@ import random
 
 import pytest
 
-from prefect_horovod.records.checkpoints import Checkpoints
-from prefect_horovod.records.errors import BadInput, Failure
-from prefect_horovod.records.host import Host, SSHSettings
-from prefect_horovod.records.job import Job
+from prefect_horovod.model.checkpoints import Checkpoints
+from prefect_horovod.model.errors import BadInput, Failure
+from prefect_horovod.model.host import Host, SSHSettings
+from prefect_horovod.model.job import Job
 from prefect_horovod.remote import upload as uploading
 from prefect_horovod.remote import upload_listing
 from prefect_horovod.remote.failures import raise_for
-from prefect_horovod.remote.fleet import Fleet
+from prefect_horovod.remote.pool import Fleet
 
 RECORD = ".prefect-horovod-upload"
 

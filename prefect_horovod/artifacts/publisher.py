@@ -1,0 +1,210 @@
+"""Hears a run on the supervisor's loop, and tells Prefect of it from other threads."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from prefect.settings import get_current_settings
+
+from prefect_horovod.artifacts import views
+from prefect_horovod.artifacts.courier import Artifact, Courier
+from prefect_horovod.artifacts.place import Place, logger, start_thread
+from prefect_horovod.artifacts.storage import LogArchive, LogStorage
+from prefect_horovod.model.events import Event, Observer
+from prefect_horovod.model.result import Attempt, Result
+from prefect_horovod.model.run_folder import RunFolder
+from prefect_horovod.preflight import Report
+from prefect_horovod.report.digest import Digest
+from prefect_horovod.report.text import one_line
+
+_TICK = 0.5
+_PREFLIGHT_SECONDS = 3
+# Between updates while nothing happens but training. A new attempt or a failure shows at once.
+_PROGRESS_SECONDS, _RANKS_SECONDS, _SUMMARY_SECONDS = 2, 5, 30
+_RANKS_A_SECOND = 100
+
+
+class _Snapshot(NamedTuple):
+    """Only the last attempt still changes, and dumping it is much quicker than copying it."""
+
+    shallow: Result
+    last: dict[str, Any] | None
+
+    @classmethod
+    def of(cls, result: Result) -> "_Snapshot":
+        lists = {"attempts": result.attempts[:-1], "findings": [*result.findings], "events": [*result.events]}
+        return cls(
+            result.model_copy(update=lists), result.attempts[-1].model_dump() if result.attempts else None
+        )
+
+    def result(self) -> Result:
+        last = [Attempt.model_validate(self.last)] if self.last else []
+        return self.shallow.model_copy(update={"attempts": [*self.shallow.attempts, *last]})
+
+
+class Publisher(Observer):
+    """Make it in the Prefect context of the run, and close it however the run ends."""
+
+    def __init__(self, job_name: str, folder: RunFolder, log_storage: LogStorage | None = None) -> None:
+        self._name, self._folder = job_name, folder
+        self._place = Place.here()
+        self._logs_go_to_api = get_current_settings().logging.to_api.enabled
+        self._courier = Courier(self._place)
+        self._archive = LogArchive(job_name, folder, log_storage, self._courier.put) if log_storage else None
+        self._digest = Digest()
+        self._digests = deque([(self._place, self._digest)])
+        self._events: deque[tuple[Place, Event]] = deque()
+        self._snapshot: _Snapshot | None = None
+        self._closing = threading.Event()
+        # The rest is the thread's alone.
+        self._result: Result | None = None
+        self._read: _Snapshot | None = None
+        self._stage: object = None
+        self._due: dict[str, float] = {}
+        self._sent: dict[str, Artifact] = {}
+        self._settled: set[int] = set()
+        self._thread = start_thread(self._run, "publisher")
+
+    def follow_task_run(self) -> None:
+        """From now on, log to the task run that calls this."""
+        self._place = Place.here()
+        self._start_digest()
+
+    def output(self, rank: int, data: bytes) -> None:
+        self._digest.feed(rank, data)
+
+    def event(self, event: Event) -> None:
+        self._events.append((self._place, event))
+        if event.kind == "restart":
+            self._start_digest()
+
+    def update(self, result: Result) -> None:
+        self._snapshot = _Snapshot.of(result)
+
+    def close(self, result: Result | None, timeout: float) -> None:
+        """Publish the last state, waiting at most `timeout` seconds for Prefect and the storage."""
+        deadline = time.monotonic() + timeout
+        with _harmless():
+            if result:
+                self.update(result)
+            self._closing.set()
+            self._thread.join(timeout)
+            # The storage leaves some of the time for saying how far it got.
+            if self._archive and (problem := self._archive.close(0.8 * (deadline - time.monotonic()))):
+                self._log(self._place, logging.WARNING, one_line(problem))
+            if not self._courier.close(deadline - time.monotonic()):
+                logger.warning(
+                    "Some artifacts haven't reached Prefect. The record is in %s", self._folder.path
+                )
+
+    def _start_digest(self) -> None:
+        # An attempt's unfinished last line must not run into the next one's first.
+        self._digest = Digest()
+        self._digests.append((self._place, self._digest))
+
+    def _run(self) -> None:
+        final = False
+        while not final:
+            final = self._closing.wait(_TICK)
+            for step in (self._read_snapshot, self._forward_output, self._forward_events, self._refresh):
+                with _harmless():
+                    step(final)
+
+    def _read_snapshot(self, final: bool) -> None:
+        if (snapshot := self._snapshot) and snapshot is not self._read:
+            self._read, self._result = snapshot, snapshot.result()
+
+    def _forward_output(self, final: bool) -> None:
+        while len(self._digests) > 1:
+            self._log_digest(*self._digests.popleft(), final=True)
+        # What a rank said as it failed belongs before the news of the failure.
+        has_ended = any(event.log_level == logging.ERROR for _, event in list(self._events))
+        self._log_digest(*self._digests[0], final=final or has_ended)
+
+    def _log_digest(self, place: Place, digest: Digest, final: bool) -> None:
+        for level, text in digest.take(time.monotonic(), final=final):
+            self._log(place, level, text)
+
+    def _forward_events(self, final: bool) -> None:
+        while self._events:
+            place, event = self._events.popleft()
+            self._log(place, event.log_level, one_line(event.message, 2000))
+            self._courier.emit(place.event(event, self._name))
+
+    def _log(self, place: Place, level: int, text: str) -> None:
+        if not place.logger.isEnabledFor(level):
+            return
+        place.logger.log(level, "%s", text, extra={"send_to_api": False})
+        if self._logs_go_to_api and (place.flow_run_id or place.task_run_id):
+            self._courier.log(place.log_record(level, text))
+
+    def _refresh(self, final: bool) -> None:
+        if not (result := self._result):
+            return
+        last = result.attempts[-1] if result.attempts else None
+        stage = result.status, last and (last.number, last.ended_at, last.cause, last.next_step)
+        if final or stage != self._stage:
+            self._stage, self._due = stage, {}
+        # A summary is known by its first attempt. One from before that would stay beside it for good.
+        if (last or result.status != "running") and self._is_due("summary", _SUMMARY_SECONDS):
+            stored_at = self._archive.pointer if self._archive else None
+            self._put([views.summary_artifact(self._name, result, self._folder, stored_at)])
+        if self._is_due("progress", _PROGRESS_SECONDS):
+            note = " · its launcher has left" if final and result.status == "running" else ""
+            self._put([views.progress_artifact(self._name, result, note)])
+        if self._is_due(
+            "ranks", _RANKS_SECONDS + sum(len(each.ranks) for each in result.attempts) / _RANKS_A_SECOND
+        ):
+            self._put(views.rank_artifacts(self._name, result))
+        self._publish_ended(result, final)
+
+    def _publish_ended(self, result: Result, final: bool) -> None:
+        ended = [
+            attempt
+            for attempt in result.attempts
+            if attempt.number not in self._settled
+            and (attempt is not result.attempts[-1] or (attempt.ended_at and (final or attempt.action)))
+        ]
+        if self._archive and (ended or final):
+            self._archive.add(result, ended[::-1])
+        for attempt in reversed(ended):
+            self._settled.add(attempt.number)
+            for artifact in views.tail_artifacts(self._name, attempt, self._folder):
+                self._courier.put(artifact)
+
+    def _is_due(self, what: str, seconds: float) -> bool:
+        if time.monotonic() < self._due.get(what, 0):
+            return False
+        self._due[what] = time.monotonic() + seconds
+        return True
+
+    def _put(self, artifacts: Iterable[Artifact]) -> None:
+        for artifact in artifacts:
+            if artifact != self._sent.get(artifact.key):
+                self._sent[artifact.key] = artifact
+                self._courier.put(artifact)
+
+
+def publish_preflight(job_name: str, report: Report) -> None:
+    """Waits a few seconds at most. If the API is away, the artifact follows when it is back."""
+    with _harmless():
+        artifact = views.preflight_artifact(job_name, report)
+        place = Place.here()
+        courier = Courier(place)
+        courier.put(artifact)
+        if report.cause:
+            courier.emit(place.event(Event.of_failed_preflight(report.cause), job_name))
+        courier.close(_PREFLIGHT_SECONDS)
+
+
+@contextmanager
+def _harmless() -> Iterator[None]:
+    """A fault in the report is never the run's."""
+    try:
+        yield
+    except Exception:
+        logger.exception("Couldn't publish a part of the run's report.")

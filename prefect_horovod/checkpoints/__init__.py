@@ -1,0 +1,1 @@
+"""A job's checkpoints: which are complete, who holds their folder, and which to resume from."""

@@ -1,0 +1,228 @@
+"""What an attempt resumes from. Going back, or starting anew, writes over files, so it takes evidence."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from prefect_horovod.agent.checkpoints import FENCE_LOOK_SECONDS
+from prefect_horovod.checkpoints import lookalikes
+from prefect_horovod.checkpoints.folder import CheckpointFolder, Listing
+from prefect_horovod.checkpoints.layout import Saved
+from prefect_horovod.launch.plan import Plan
+from prefect_horovod.model.cause import Category, Cause
+from prefect_horovod.model.errors import Failure
+from prefect_horovod.model.events import Event
+from prefect_horovod.model.result import Attempt, launch_id
+from prefect_horovod.remote.failures import cause_of
+from prefect_horovod.remote.pool import ask_all
+from prefect_horovod.remote.session import Post
+from prefect_horovod.ssh.errors import RemoteError
+
+_AFTERWARDS_TIMEOUT = 10
+# A save that is cut short leaves one checkpoint without its other files, and two attempts leave two.
+_MOST_LACKING = 2
+# These failed though mpirun may have exited with 0: short of the last step, or as several trainings.
+_KNEW_ITS_END = ("unfinished", "placement")
+
+
+class FolderUnseen(Failure):
+    """The host in the cause doesn't see the checkpoint folder that the job has used."""
+
+
+class AlreadyFinished(Exception):
+    """The folder's marker says that every rank of the last launch exited with 0."""
+
+
+class Resumer:
+    def __init__(
+        self, folder: CheckpointFolder, key: str, fallbacks: int, tell: Callable[[Event], None]
+    ) -> None:
+        self.folder = folder
+        self._key, self._settings, self._fallbacks, self._tell = key, folder.settings, fallbacks, tell
+
+    async def choose(self, posts: Sequence[Post], plan: Plan, attempts: Sequence[Attempt]) -> Saved | None:
+        """Hold the folder, and give the checkpoint to load, or None to start anew.
+
+        Raises Failure or AlreadyFinished.
+        """
+        try:
+            return await self._choose(posts, plan, [attempt for attempt in attempts if attempt.ranks])
+        except RemoteError as error:
+            raise Failure(cause_of(error, [posts[0].name])) from None
+
+    async def look_afterwards(
+        self, posts: Sequence[Post], plan: Plan, attempts: Sequence[Attempt]
+    ) -> tuple[int | None, bool]:
+        """The newest good step, and whether the marker says that the last of `attempts` has finished."""
+        for post in posts[:2]:
+            with suppress(RemoteError):
+                found, listing = await self.folder.checkpoints(post, plan, _AFTERWARDS_TIMEOUT)
+                if found or listing.marker:
+                    newest, _ = await self._newest_good(post, found, attempts)
+                    return newest.step if newest else None, _says_finished(listing, attempts[-1])
+        return None, False
+
+    async def _choose(self, posts: Sequence[Post], plan: Plan, launched: Sequence[Attempt]) -> Saved | None:
+        post, last = posts[0], launched[-1] if launched else None
+        found, listing = await self.folder.checkpoints(post, plan)
+        if last and not found and not listing.marker:
+            await self._refuse_if_unseen(posts, plan, listing, last)
+        if last and last.saved_step not in (None, *(saved.step for saved in found)):
+            await self._refuse_if_only_others_see(posts, plan, last.saved_step)
+        self._refuse_anothers(found, listing, launched)
+        chosen, passed_over = await self._newest_good(post, found, launched)
+        if last and last.saved_step is None and chosen:
+            last.saved_step = chosen.step  # No host could tell us when it ended.
+        if last and _says_finished(listing, last) and last.cause and last.cause.category not in _KNEW_ITS_END:
+            raise AlreadyFinished
+        await self.folder.hold(post, [launch_id(attempt.started_at) for attempt in launched])
+        if last and last.unstopped:  # Its ranks may still reach the folder, and must first read of their end.
+            await asyncio.sleep(2 * FENCE_LOOK_SECONDS)
+            found, _ = await self.folder.checkpoints(post, plan)
+            chosen, passed_over = await self._newest_good(post, found, launched)
+        self._refuse_many_lacking(list(passed_over), listing.root)
+        if chosen is None:
+            self._allow_starting_anew(found, await self.folder.contents(post), launched)
+        for saved, why in passed_over.items():
+            self._warn(f"Passing over the checkpoint of step {saved.step}: {why}.")
+        return chosen
+
+    async def _newest_good(
+        self, post: Post, found: list[Saved], attempts: Sequence[Attempt]
+    ) -> tuple[Saved | None, dict[Saved, str]]:
+        """And why each newer one is passed over. One that is only small is tried, unless it is cut short."""
+        damaged = {(each.resumed_from, each.resumed_stamp) for each in condemned(attempts, self._fallbacks)}
+        passed_over = {}
+        for saved in found:
+            if (saved.step, saved.stamp) in damaged:
+                passed_over[saved] = "it is damaged, and didn't load"
+            elif not saved.flaw or (
+                saved.is_only_small and (await self.folder.examine(post, saved, read=True)).whole is not False
+            ):
+                return saved, passed_over
+            else:
+                passed_over[saved] = f"it is half-written ({saved.flaw})"
+        return None, passed_over
+
+    async def _refuse_if_unseen(
+        self, posts: Sequence[Post], plan: Plan, listing: Listing, last: Attempt
+    ) -> None:
+        """We left a marker there. A script may have deleted it, but a host that is new may lack the mount."""
+        seen = await self._seen_by_others(posts, plan)
+        is_new = posts[0].name != last.hosts[0] or (last.cause and last.cause.category == "host_lost")
+        if is_new or any(found or other.marker for found, other in seen):
+            raise FolderUnseen(unseen_cause([posts[0].name], f"the checkpoint folder {listing.root}"))
+
+    async def _refuse_if_only_others_see(self, posts: Sequence[Post], plan: Plan, step: int | None) -> None:
+        """The user may have removed that checkpoint. Or this host has an old view, or a folder of its own."""
+        seen = await self._seen_by_others(posts, plan)
+        if any(saved.step == step for found, _ in seen for saved in found):
+            raise FolderUnseen(unseen_cause([posts[0].name], f"the checkpoint of step {step}"))
+
+    async def _seen_by_others(self, posts: Sequence[Post], plan: Plan) -> list[tuple[list[Saved], Listing]]:
+        """The folder from the two hosts after the first, as far as they answer."""
+        seen = await ask_all(posts[1:3], lambda post: self.folder.checkpoints(post, plan))
+        return list(seen.values.values())
+
+    def _refuse_anothers(self, found: list[Saved], listing: Listing, launched: Sequence[Attempt]) -> None:
+        ours = listing.marker.key == self._key if listing.marker else bool(launched)
+        if found and not ours and not self._settings.adopt:
+            whose = f"from {listing.marker.label}" if listing.marker else "that this job didn't save"
+            raise _failure(
+                "placement",
+                f"{listing.root} holds checkpoints {whose}, up to step {found[0].step}.",
+                "To go on from them, pass --adopt-checkpoints (Checkpoints.adopt). Else use another folder.",
+            )
+
+    def _refuse_many_lacking(self, passed_over: list[Saved], root: str) -> None:
+        lacking = [saved for saved in passed_over if saved.lacks_others]
+        if len(lacking) > max(_MOST_LACKING, self._fallbacks):
+            raise _lacking(lacking, root)
+
+    def _allow_starting_anew(
+        self, found: list[Saved], contents: Listing, launched: Sequence[Attempt]
+    ) -> None:
+        root = contents.root
+        if any(attempt.saved_step is not None or attempt.resumed_from is not None for attempt in launched):
+            raise _failure(
+                "checkpoint",
+                f"No checkpoint that loads is left in {root}, and we won't go back to step 0 unasked.",
+                "Restore a good checkpoint there and retry, or start a new run with another folder.",
+            )
+        if lacking := [saved for saved in found if saved.lacks_others]:
+            reached = max((attempt.highest_step or 0 for attempt in launched), default=0)
+            # Only the job's own first save, at the step where it failed, is known to have been cut short.
+            if len(lacking) > 1 or not launched or reached > lacking[0].step:
+                raise _lacking(lacking, root)
+        if in_the_way := self._in_the_way(contents):
+            raise _failure(
+                "checkpoint",
+                f"{root} holds {in_the_way[-1]}, which {self._settings.pattern!r} doesn't match, "
+                "and starting from step 0 could write over it.",
+                "Correct the checkpoint pattern. If those files aren't this job's, move them away.",
+            )
+        if self._settings.adopt or launched:
+            self._warn(f"There is no complete checkpoint in {root} yet, so training starts from step 0.")
+
+    def _in_the_way(self, contents: Listing) -> list[str]:
+        """What the job itself has saved under other names, or what the user will have meant it to adopt."""
+        since = (contents.marker and contents.marker.since) or 0
+        return [
+            path
+            for path in lookalikes.unmatched(self._settings, contents.files)
+            if contents.files[path][1] / 1e9 > since
+            or lookalikes.is_near_miss(self._settings, path)
+            or (self._settings.adopt and any(map(str.isdigit, path)))
+        ]
+
+    def _warn(self, message: str) -> None:
+        self._tell(Event(kind="warning", message=message))
+
+
+def unseen_cause(hosts: list[str], what: str, evidence: Sequence[str] = ()) -> Cause:
+    return Cause(
+        category="disk",
+        summary=f"{', '.join(hosts)} {'does' if len(hosts) == 1 else 'do'}n't see {what} as the job left it.",
+        fix="Mount the shared file system there, or replace that host. No checkpoint is at fault.",
+        hosts=hosts,
+        evidence=list(evidence),
+    )
+
+
+def _says_finished(listing: Listing, attempt: Attempt) -> bool:
+    return bool(listing.marker and listing.marker.finished == launch_id(attempt.started_at))
+
+
+def _lacking(lacking: list[Saved], root: str) -> Failure:
+    return _failure(
+        "checkpoint",
+        f"Checkpoints in {root} lack files ({lacking[0].flaw}), and we won't write over them.",
+        "Correct --checkpoint-also (Checkpoints.also), or use as many ranks as saved them. "
+        "If they are half-written, move them away.",
+    )
+
+
+def _failure(category: Category, summary: str, fix: str) -> Failure:
+    return Failure(Cause(category=category, summary=summary, fix=fix))
+
+
+def condemned(attempts: Sequence[Attempt], fallbacks: int) -> list[Attempt]:
+    """Those whose checkpoints are passed over as damaged. Saving the same steps again allows no more."""
+    found, in_a_row = [], 0
+    for attempt, gained in zip(attempts, gains(attempts), strict=True):
+        in_a_row = 0 if gained else in_a_row
+        if attempt.checkpoint_fault == "damaged":
+            in_a_row += 1
+            found += [attempt] if in_a_row <= fallbacks else []
+    return found
+
+
+def gains(attempts: Sequence[Attempt]) -> list[bool]:
+    """Whether each saved a checkpoint beyond all that there had been."""
+    gained, newest = [], -1
+    for attempt in attempts:
+        newest = max(newest, -1 if attempt.resumed_from is None else attempt.resumed_from)
+        saved = -1 if attempt.saved_step is None else attempt.saved_step
+        gained.append(saved > newest)
+        newest = max(newest, saved)
+    return gained

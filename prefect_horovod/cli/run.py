@@ -1,0 +1,111 @@
+"""`prefect-horovod run`: launch a job, or attach to one, and see it through."""
+
+import asyncio
+import signal
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import click
+from rich.console import Console
+
+from prefect_horovod.cli import CANCELLED, FAILED
+from prefect_horovod.cli.supervision import policy_and_settings, supervision_options
+from prefect_horovod.cli.where import COMMAND_FOLLOWS, Where, where_options
+from prefect_horovod.hosts import Allocation
+from prefect_horovod.launch.dry_run import describe_launch
+from prefect_horovod.launch.mpi.options import parse_options
+from prefect_horovod.model.errors import HorovodError, PreflightFailed, Superseded, TrainingFailed
+from prefect_horovod.model.job import Job
+from prefect_horovod.model.result import Result
+from prefect_horovod.model.run_folder import RunFolder
+from prefect_horovod.preflight import Checks
+from prefect_horovod.remote.pool import Fleet
+from prefect_horovod.report.terminal import print_result
+from prefect_horovod.run import Policy
+from prefect_horovod.run.api import new_key
+from prefect_horovod.run.recorder import Ledger
+from prefect_horovod.run.stopping import stop_run
+
+_EXIT_STATUS = {"succeeded": 0, "cancelled": CANCELLED}
+
+
+@click.command(context_settings=COMMAND_FOLLOWS)
+@where_options
+@click.option(
+    "--run-dir", metavar="DIR", help="For the logs and result.json. Give a running job's to attach."
+)
+@click.option("--name", help="A name for the job.  [default: train]")
+@click.option("--no-preflight", is_flag=True, help="Launch without checking the hosts.")
+@click.option(
+    "--dry-run", is_flag=True, help="Print mpirun's command and the environment, and launch nothing."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+@supervision_options
+@click.argument("command", nargs=-1, required=True)
+def run(
+    where: Where,
+    command: Sequence[str],
+    run_dir: str | None,
+    no_preflight: bool,
+    dry_run: bool,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Run COMMAND once for each rank, as a Prefect flow.
+
+    It finishes, or says which rank on which host failed, why, and what to do.
+    """
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    policy, settings = policy_and_settings(options)
+    job = where.job(command, **settings)
+    parse_options(job.mpirun_options)
+    checks = where.checks
+    hosts = asyncio.run(where.allocation())
+    if dry_run:
+        return click.echo(asyncio.run(_describe(hosts, job)), nl=False)
+    key = new_key()
+    folder = (
+        RunFolder.of(f"{time.strftime('%Y%m%d-%H%M%S')}-{key}") if run_dir is None else RunFolder(run_dir)
+    )
+    result = _run(hosts, job, policy, None if no_preflight else checks, Ledger(folder, key, hosts, job))
+    if as_json:
+        click.echo(result.model_dump_json(indent=2))
+    else:
+        print_result(result, folder, Console())
+    click.get_current_context().exit(_EXIT_STATUS.get(result.status, FAILED))
+
+
+def _run(hosts: Allocation, job: Job, policy: Policy, checks: Checks | None, ledger: Ledger) -> Result:
+    """`ledger` has the folder until the flow's `train` takes it over."""
+    folder = ledger.folder
+    try:
+        click.echo(f"The run's folder is {folder.path}", err=True)
+        from prefect_horovod.flows import run_in_a_flow
+
+        return run_in_a_flow(hosts, job, policy, checks, folder)
+    except KeyboardInterrupt:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+        folder.let_go()
+        asyncio.run(stop_run(folder, hosts.ssh))
+    except Superseded:
+        raise
+    except TrainingFailed as failure:
+        if failure.result:
+            return failure.result
+    except PreflightFailed as failure:
+        ledger.fail_preflight(failure.cause, failure.result.findings if failure.result else [])
+        ledger.flush()
+    except HorovodError:
+        ledger.withdraw()
+        raise
+    finally:
+        folder.let_go()
+    return folder.read_result()
+
+
+async def _describe(hosts: Allocation, job: Job) -> str:
+    async with Fleet(hosts.ssh) as fleet:
+        return await describe_launch(fleet, hosts, job)

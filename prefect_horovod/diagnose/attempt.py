@@ -1,0 +1,169 @@
+"""The cause of a failed attempt, from all that the supervisor gathered."""
+
+from collections.abc import Sequence
+
+from prefect_horovod.diagnose import launchers, machines, wording
+from prefect_horovod.diagnose.failures import Failures
+from prefect_horovod.diagnose.hangs import Hang, left_early
+from prefect_horovod.diagnose.ranks import blame, ended_badly, has_left, name
+from prefect_horovod.diagnose.signs.endings import CANCELLED, JOB_FAILED, RAISED
+from prefect_horovod.diagnose.signs.known import Weight
+from prefect_horovod.diagnose.signs.launch import INNER_LAUNCHER
+from prefect_horovod.diagnose.signs.training import DIVERGED, STALLED
+from prefect_horovod.diagnose.tails import Fault, Tails
+from prefect_horovod.diagnose.tracebacks import frames_in
+from prefect_horovod.model.cause import Category, Cause, Sign
+from prefect_horovod.model.evidence import Evidence, Trigger
+from prefect_horovod.model.result import Role
+
+# A rank can work through prefetched data for this many seconds after its loader thread has died.
+_PREFETCH = 120
+_THREAD_FIX = "Fix the error in the traceback, and pass a thread's exceptions on to the main thread."
+_DECIDED: dict[Trigger, tuple[Category, str, str]] = {
+    "cancelled": ("cancelled", CANCELLED.summary, CANCELLED.fix),
+    "deadline": ("timeout", "the job reached its deadline", "Raise `deadline`, or resume in a new run."),
+    "lease_ended": (
+        "timeout",
+        "the hosts ended the job, since they heard from no launcher for longer than the lease",
+        "Resume in a new run. Restart a dead launcher sooner, or raise `lease`.",
+    ),
+    "forgotten": (
+        "unknown",
+        "the job has ended unseen, and its files on the hosts are gone, so we can't tell how",
+        "Look at what it saved before you run it again. Keep cleaners of /tmp away with --state-dir.",
+    ),
+    "nan_loss": ("diverged", DIVERGED.summary, DIVERGED.fix),
+}
+
+
+def diagnose(evidence: Evidence, signs: Sequence[Sign] = ()) -> Cause:
+    """The first cause of a failed attempt. `signs` are the user's own, and outweigh ours."""
+    if evidence.trigger in _DECIDED:
+        return wording.cause(*_DECIDED[evidence.trigger])
+    if found := _inner_launcher(evidence) or machines.lost_hosts(evidence):
+        return found
+    if evidence.trigger == "out_of_reach":
+        return machines.out_of_reach(evidence)
+    suspected = _from_processes(evidence, Tails(signs))
+    return (
+        machines.broken_gpus(evidence, suspected)
+        or machines.silent_hosts(evidence, suspected)
+        or machines.out_of_memory(evidence, suspected)
+        or machines.explaining_finding(evidence, suspected)
+        or machines.with_program_xids(evidence, suspected)
+    )
+
+
+def _inner_launcher(evidence: Evidence) -> Cause | None:
+    ranks = [rank for rank in evidence.ranks if rank.inner_launcher]
+    if not ranks:
+        return None
+    summary = (
+        f"{name(ranks)} ran {ranks[0].inner_launcher}, which began a training apart from the other ranks"
+    )
+    return wording.cause("placement", summary, INNER_LAUNCHER.fix)
+
+
+def _from_processes(evidence: Evidence, tails: Tails) -> Cause:
+    failures = Failures(evidence, tails)
+    first = failures.first()
+    mpi_died = launchers.mpi_died(evidence)
+    # Ranks that lose their daemon give up with a bare status, or are killed.
+    if first and first.clue.weight >= Weight.OWN and not (mpi_died and first.unexplained):
+        return first.cause()
+    if found := _paused(evidence) or _dead_thread(evidence, failures):
+        return found
+    if mpi_died:
+        return launchers.mpi_failure(evidence, tails)
+    if first:
+        return _behind(first, evidence, tails)
+    if evidence.trigger == "mpi_failed":
+        return launchers.mpi_failure(evidence, tails)
+    if evidence.trigger in ("no_start", "no_progress"):
+        return _silence(evidence, tails)
+    return launchers.printed_cause(evidence, tails) or wording.cause(
+        "unknown", JOB_FAILED.summary, JOB_FAILED.fix
+    )
+
+
+def _behind(symptom: Fault, evidence: Evidence, tails: Tails) -> Cause:
+    """Ranks have failed, but each only for want of its peers."""
+    if left := [rank for rank in evidence.ranks if has_left(rank) and not rank.ended_by_mpi]:
+        return left_early(left, "then failed")
+    if symptom.clue.sign is STALLED:
+        return _silence(evidence, tails)
+    if symptom.clue.weight == Weight.ECHO and evidence.trigger == "mpi_failed":
+        return launchers.mpi_failure(evidence, tails)
+    printed = tails.heaviest(evidence.ranks, Weight.LIKELY)
+    if printed and printed.clue.weight > symptom.clue.weight and printed.clue.sign is not RAISED:
+        return printed.cause()
+    return launchers.printed_cause(evidence, tails, Weight.CAUSE) or symptom.cause()
+
+
+def _paused(evidence: Evidence) -> Cause | None:
+    ranks = [rank for rank in evidence.ranks if rank.paused]
+    if not ranks:
+        return None
+    summary = f"{name(ranks)} {'are' if len(ranks) > 1 else 'is'} stopped, as by SIGSTOP or a debugger"
+    return blame(ranks, "hang", summary, "Find out what stopped the process, then resume.")
+
+
+def _dead_thread(evidence: Evidence, failures: Failures) -> Cause | None:
+    """A side thread's exception, if the job fell silent soon after."""
+    soon = min(_PREFETCH, max(3, evidence.silence))
+    found = [
+        (clue, raised, rank)
+        for rank in evidence.ranks
+        if (raised := rank.thread_raised) and not has_left(rank) and raised.ago - evidence.silence <= soon
+        if (clue := failures.exception(raised)).weight >= Weight.OWN
+    ]
+    if not found:
+        return None
+    best, raised, _ = max(found, key=lambda entry: (entry[0].weight, entry[1].ago))
+    ranks = [rank for clue, _, rank in found if clue.is_like(best)]
+    clue = failures.exception(raised, exact=True)
+    place, said = wording.at(frames_in(clue.lines)), wording.clip(clue.text, 200)
+    summary = f"a thread of {name(ranks)} died{place}, and the job then hung: {said}"
+    fix = _THREAD_FIX if clue.sign is RAISED else clue.sign.fix
+    return blame(ranks, clue.sign.category, summary, fix, clue.lines)
+
+
+def _silence(evidence: Evidence, tails: Tails) -> Cause:
+    if (line := evidence.unmatched_line) and not tails.heaviest(evidence.ranks, Weight.STALL):
+        flowed = f"output flowed for {wording.duration(evidence.silence)}"
+        summary = f"{flowed}, but nothing matched the progress pattern"
+        fix = "Correct the pattern (--progress). If the job was still starting, raise start_timeout."
+        return wording.cause("hang", summary, fix, evidence=[f"The last line: {line}"])
+    hang = Hang(evidence, tails)
+    stuck = hang.culprit()
+    if stuck and stuck.category != "hang":
+        return stuck
+    blamed = set(stuck.ranks) if stuck else None
+    suspects = [rank for rank in evidence.ranks if blamed is None or rank.rank in blamed]
+    printed = tails.heaviest(suspects, Weight.LIKELY)
+    # A printed exception may have been handled. And if one rank is stuck, the network is not at fault.
+    if printed and printed.clue.sign is not RAISED and (printed.clue.sign.local or not stuck):
+        return printed.cause()
+    return (
+        stuck
+        or launchers.printed_cause(evidence, tails)
+        or launchers.never_started(evidence)
+        or hang.nobody()
+    )
+
+
+def roles(evidence: Evidence, cause: Cause) -> dict[int, Role]:
+    """The part that each rank played."""
+    culprits = set(cause.ranks)
+    lost = {host.name for host in evidence.hosts if host.lost or host.unheard}
+    found: dict[int, Role] = {}
+    for rank in evidence.ranks:
+        if rank.rank in culprits:
+            found[rank.rank] = "culprit"
+        elif ended_badly(rank):
+            found[rank.rank] = "failed_after" if culprits or cause.hosts or rank.ended_by_mpi else "failed"
+        elif has_left(rank):
+            found[rank.rank] = "finished"
+        else:
+            found[rank.rank] = "unknown" if rank.host in lost or not rank.started else "stopped"
+    return found

@@ -1,0 +1,143 @@
+"""Ranks that ended badly: which failed by themselves, and which only followed."""
+
+from dataclasses import replace
+
+from prefect_horovod.diagnose import exceptions
+from prefect_horovod.diagnose.clues import Clue
+from prefect_horovod.diagnose.ranks import ended_badly, last_lines, signal_of, status_of
+from prefect_horovod.diagnose.scan import scan_text
+from prefect_horovod.diagnose.sieve import shape
+from prefect_horovod.diagnose.signals import FAULTS
+from prefect_horovod.diagnose.signs.endings import ABORTED, EXITED, JOB_FAILED, PEER_GONE, RAISED, SIGNALLED
+from prefect_horovod.diagnose.signs.known import Known, Weight
+from prefect_horovod.diagnose.tails import Fault, Tails, heaviest_first
+from prefect_horovod.diagnose.tracebacks import START
+from prefect_horovod.model.evidence import Evidence, Raised, RankEvidence
+
+# What a rank of Open MPI 5 exits with when a peer dies.
+_PEER_DIED = 14
+# Endings that are fewer seconds apart than this are in no known order.
+_TOGETHER = 1.0
+
+
+class Failures:
+    def __init__(self, evidence: Evidence, tails: Tails) -> None:
+        self._evidence = evidence
+        self._tails = tails
+        self._exceptions: dict[bytes, Clue] = {}
+        self._aborts = {c.culprit: c for c in scan_text(evidence.mpirun_log).clues if c.sign is ABORTED}
+
+    def first(self) -> Fault | None:
+        """The ending that best explains the rest."""
+        failed = [rank for rank in self._evidence.ranks if ended_badly(rank) or rank.rank in self._aborts]
+        if not failed:
+            return None
+        endings = [(self._ending(rank), rank) for rank in failed]
+        own = [(clue, rank) for clue, rank in endings if clue.weight >= Weight.OWN]
+        earliest = max((_age(rank) for _, rank in own), default=0)
+        first = [(clue, rank) for clue, rank in own if earliest - _age(rank) < _TOGETHER]
+        best, rank = max(first or endings, key=lambda pair: (_precedence(pair[0]), _age(pair[1])))
+        alike = [other for clue, other in endings if clue.is_like(best) and clue.weight == best.weight]
+        return Fault(self._ending(rank, exact=True), sorted(alike, key=lambda other: other is not rank))
+
+    def exception(self, raised: Raised, exact: bool = False) -> Clue:
+        """Unless `exact`, the clue may quote another rank's numbers."""
+        key = shape(
+            f"{raised.type}{raised.message[:2000]}{raised.traceback[-2000:]}".encode(errors="replace")
+        )
+        if exact or key not in self._exceptions:
+            self._exceptions[key] = self._read_exception(raised)
+        return replace(self._exceptions[key], side_thread=raised.thread is not None)
+
+    def _read_exception(self, raised: Raised) -> Clue:
+        said = f"{raised.type}: {raised.message[:8000]}".removesuffix(": ")
+        # MXNet's message starts with a traceback of its own.
+        first_line = said.strip().splitlines()[-1 if raised.message.startswith(START) else 0]
+        lines = raised.traceback[-32_000:].rstrip().splitlines() or [first_line]
+        # The traceback alone won't do: not every exception's name looks like one.
+        texts = ("\n".join(lines), f"Exception: {said}")
+        found = [clue for text in texts for clue in heaviest_first(scan_text(text, self._tails.signs))]
+        named = [
+            clue
+            for clue in found
+            if clue.sign not in (RAISED, JOB_FAILED) and clue.weight not in (Weight.HINT, Weight.STATUS)
+        ]
+        if best := max(named, key=lambda clue: clue.weight, default=None):
+            sign, text = best.sign, best.text.removeprefix("Exception: ")
+            return Clue(sign, best.weight, text, captured=best.captured, lines=lines, raised=True)
+        # Once training is under way, a bare EOFError is a loader's pipe, not the checkpoint.
+        loading = not self._evidence.made_progress or "load" in raised.traceback
+        sign = exceptions.sign_of(lines, resumed=loading and self._evidence.resumed_from is not None)
+        sign = RAISED if sign is JOB_FAILED else sign  # The script ran a launcher of its own.
+        return Clue(sign, sign.weight, first_line, lines=lines, raised=True)
+
+    def _ending(self, rank: RankEvidence, exact: bool = False) -> Clue:
+        if rank.raised:
+            return self._raised(rank, rank.raised, exact)
+        printed = self._tails.clues(rank, exact)
+        if abort := self._aborts.get(rank.rank) or next((c for c in printed if c.sign is ABORTED), None):
+            explained = printed and printed[0].weight >= Weight.OWN
+            return printed[0] if explained else replace(abort, weight=Weight.OWN)
+        if rank.ended_by_mpi:
+            return _bare(rank, PEER_GONE, Weight.ECHO)
+        if signal_of(rank) in (None, "SIGABRT"):
+            return self._gave_up(rank, printed)
+        return _killed(rank, printed)
+
+    def _raised(self, rank: RankEvidence, raised: Raised, exact: bool) -> Clue:
+        clue = self.exception(raised, exact)
+        # A library often prints the reason, and then raises something vague.
+        vague = clue.weight <= Weight.OWN and not exceptions.is_plain_mistake(clue)
+        least = Weight.STALL if vague else Weight.ROOT
+        for printed in self._tails.clues(rank, exact)[:1]:
+            reason = printed.sign is not RAISED and printed.sign.category != "crash"
+            if reason and printed.weight > clue.weight and printed.weight >= least:
+                return replace(printed, lines=[printed.text, *clue.lines])
+        return clue
+
+    def _gave_up(self, rank: RankEvidence, printed: list[Clue]) -> Clue:
+        """It exited or aborted by its own choice, so what it printed last is likely to be why."""
+        said = [
+            c for c in printed if c.weight not in (Weight.HINT, Weight.STATUS) and c.sign is not JOB_FAILED
+        ]
+        if reason := next((clue for clue in said if clue.sign.category != "crash"), None):
+            if reason.sign is RAISED and reason.lines and self._evidence.resumed_from is not None:
+                sign = exceptions.sign_of(reason.lines, resumed=True)
+                return replace(reason, sign=sign, weight=sign.weight)
+            return reason
+        if signal_of(rank):
+            return _bare(rank, SIGNALLED)
+        if said:
+            return said[0]  # MXNet catches a segmentation fault, and exits with a status.
+        if status_of(rank) == _PEER_DIED:
+            return _bare(rank, EXITED, Weight.STATUS)
+        last_words = "\n".join(last_lines(rank.log_tail, 3))
+        hint = next((c for c in printed if c.weight == Weight.HINT and c.text in last_words), None)
+        return replace(hint, weight=Weight.OWN) if hint and hint.sign.local else _bare(rank, EXITED)
+
+
+def _killed(rank: RankEvidence, printed: list[Clue]) -> Clue:
+    """What a rank printed last can explain a fault, but not a signal from outside."""
+    signal = signal_of(rank)
+    if printed and printed[0].weight >= (Weight.CAUSE if signal in FAULTS else Weight.USER):
+        return printed[0]
+    return _bare(rank, SIGNALLED, Weight.STATUS if signal == "SIGPIPE" else Weight.OWN)
+
+
+def _bare(rank: RankEvidence, sign: Known, weight: Weight = Weight.OWN) -> Clue:
+    signal = signal_of(rank)
+    ending = {"signal": signal} if signal else {"status": str(status_of(rank))}
+    return Clue(sign, weight, "", captured=ending)
+
+
+def _precedence(clue: Clue) -> float:
+    """A signal comes unbidden, while an exception or a status can be how a rank takes a peer's end."""
+    if clue.weight != Weight.OWN:
+        return clue.weight
+    if clue.sign is SIGNALLED and clue.signal != "SIGABRT":
+        return Weight.CAUSE + 0.5
+    return Weight.OWN - 0.5 if clue.sign in (SIGNALLED, EXITED) else Weight.OWN
+
+
+def _age(rank: RankEvidence) -> float:
+    return max(rank.ended_ago or 0, rank.raised.ago if rank.raised else 0)

@@ -1,0 +1,179 @@
+"""Who holds the others up, when nobody has failed."""
+
+from collections.abc import Sequence
+
+from prefect_horovod.diagnose import wording
+from prefect_horovod.diagnose.ranks import blame, ended_badly, has_left, last_lines, name, numbers_of
+from prefect_horovod.diagnose.signs.endings import LEFT_EARLY
+from prefect_horovod.diagnose.signs.training import STALLED
+from prefect_horovod.diagnose.stacks import Doing, doing, place, stack_of
+from prefect_horovod.diagnose.stalls import Stall
+from prefect_horovod.diagnose.tails import Tails
+from prefect_horovod.model.cause import Cause
+from prefect_horovod.model.evidence import Evidence, RankEvidence
+
+Ranks = list[RankEvidence]
+
+_STUCK_FIX = (
+    "Find what that line waits for, such as a loader, a lock or a file system, and give it a timeout. If the "
+    "step is only slow, raise {limit}."
+)
+_ALIKE_FIX = (
+    "Check the network between the hosts and anything else that all ranks wait for, and that they call the "
+    "same collectives in the same order. If the job is only slow, raise {limit}."
+)
+
+
+class Hang:
+    def __init__(self, evidence: Evidence, tails: Tails) -> None:
+        self._evidence = evidence
+        self._left = [rank for rank in evidence.ranks if has_left(rank)]
+        self._running = [r for r in evidence.ranks if r.started and not has_left(r) and not ended_badly(r)]
+        self._groups: dict[object, Ranks] = {}
+        for rank in self._running:
+            self._groups.setdefault(place(stack_of(rank)), []).append(rank)
+        self._doing: dict[int, Doing] = {}
+        for group in self._groups.values():
+            # The source line may have been readable on only some of the hosts.
+            frames = next((f for rank in group if (f := stack_of(rank)) and f[0].source), stack_of(group[0]))
+            self._doing.update(dict.fromkeys(numbers_of(group), doing(frames)))
+        self._stall = Stall()
+        for rank in evidence.ranks:
+            if rank.rank == 0:  # Horovod's coordinator writes the reports.
+                scan = tails.scan(rank)
+                if any(clue.sign is STALLED for clue in scan.standing()):
+                    self._stall = scan.stall
+        self._absent = self._stall.absent(len(evidence.ranks))
+        self._limit = "start_timeout" if evidence.trigger == "no_start" else "hang_timeout"
+
+    def culprit(self) -> Cause | None:
+        """The cause, if the evidence singles somebody out."""
+        if left := self._left_early():
+            return left_early(left, "waited for it")
+        for find in (self._frozen, self._outside_collective, self._reported, self._odd_ones, self._silent):
+            ranks = find()
+            if ranks and len(ranks) < len(self._evidence.ranks):
+                return self._stuck(ranks)
+        if self._running and (self._left or len(self._evidence.ranks) == 1):
+            return self._stuck(self._running) if len(self._running) == 1 or self._all_at_work() else None
+        return None
+
+    def nobody(self) -> Cause:
+        silence = f"no rank made progress for {wording.duration(self._evidence.silence)}"
+        stacks = [stack_of(group[0]) for group in self._groups.values()]
+        if len(stacks) == 1 and stacks[0]:
+            summary = f"{silence}, and all are stuck alike{wording.at(stacks[0])}, so none is to blame"
+        elif self._left and not self._running:
+            summary = f"{silence}: every script has ended, but the ranks are stuck on their way out"
+        else:
+            summary = f"{silence}, and nothing singles one out"
+        return wording.cause("hang", summary, _ALIKE_FIX.format(limit=self._limit), evidence=self._lines([]))
+
+    def _are(self, *kinds: Doing) -> Ranks:
+        return [rank for rank in self._running if self._doing[rank.rank] in kinds]
+
+    def _all_at_work(self) -> bool:
+        return len(self._are(Doing.OWN_WORK)) == len(self._running)
+
+    def _left_early(self) -> Ranks:
+        if not self._left or not self._running:
+            return []
+        if reported := [rank for rank in self._left if rank.rank in self._absent]:
+            return reported
+        if self._are(Doing.OWN_WORK) and len(self._groups) > 1:
+            return []
+        if self._are(Doing.COLLECTIVE):
+            return self._left
+        # Rank 0 may well be saving, after the rest have finished.
+        is_saving = numbers_of(self._running) == [0] and self._all_at_work()
+        return [] if is_saving or len(self._left) > len(self._running) else self._left
+
+    def _frozen(self) -> Ranks:
+        """Stopped, or in I/O that can't be interrupted. Healthy ranks pass through that state too."""
+        stopped = [rank for rank in self._running if _state(rank, "Tt")]
+        blocked = [rank for rank in self._are(Doing.OWN_WORK, Doing.UNKNOWN) if _state(rank, "D")]
+        return stopped or blocked
+
+    def _outside_collective(self) -> Ranks:
+        waiting, working = self._are(Doing.COLLECTIVE, Doing.SYNCING), self._are(Doing.OWN_WORK)
+        if not waiting:
+            return []
+        if self._absent:
+            return [rank for rank in working if rank.rank in self._absent]
+        # Any line can wait for a GPU that waits for a peer, so a large group is no proof of guilt.
+        return working if len(working) <= len(waiting) or self._are(Doing.COLLECTIVE) == waiting else []
+
+    def _reported(self) -> Ranks:
+        return [rank for rank in self._running if rank.rank in self._absent]
+
+    def _odd_ones(self) -> Ranks:
+        """A few ranks that stand apart from a clear majority, and not in a collective."""
+        largest = max(self._groups.values(), key=len, default=[])
+        waiting = self._are(Doing.COLLECTIVE, Doing.SYNCING)
+        if waiting and len(unknown := self._are(Doing.UNKNOWN)) <= len(waiting):
+            # One that gives no stack holds the interpreter's lock; but a host may just not have answered.
+            return unknown if len(unknown) == 1 or all(map(stack_of, unknown)) else []
+        if len(largest) * 2 <= len(self._running) or not stack_of(largest[0]):
+            return []
+        if self._doing[largest[0].rank] is Doing.OWN_WORK and waiting:
+            return []
+        usual = set(numbers_of(largest))
+        odd = [r for r in self._are(Doing.OWN_WORK, Doing.UNKNOWN) if r.rank not in usual and stack_of(r)]
+        unexplained = numbers_of(odd) == [0] and self._doing[0] is Doing.UNKNOWN
+        return [] if unexplained and not self._silent() else odd
+
+    def _silent(self) -> Ranks:
+        """The one rank that fell silent before all others, if it isn't known to be waiting."""
+        timed = sorted(
+            (r for r in self._running if r.silent_for is not None), key=lambda r: -(r.silent_for or 0)
+        )
+        if len(timed) < max(2, len(self._running)):
+            return []
+        first, second, last = (rank.silent_for or 0 for rank in (timed[0], timed[1], timed[-1]))
+        clear = first - second > max(1.0, 3 * (second - last))
+        # If only rank 0 logs, the others have always been silent.
+        only_logger = len(timed) == 2 and timed[1].rank == 0 and first - second > max(30, second)
+        apart = len(self._groups) > 1 or not stack_of(timed[0])
+        waiting = self._doing[timed[0].rank] in (Doing.COLLECTIVE, Doing.SYNCING)
+        return timed[:1] if clear and apart and not waiting and not only_logger else []
+
+    def _stuck(self, ranks: Ranks) -> Cause:
+        verb = "are" if len(ranks) > 1 else "is"
+        summary = f"{name(ranks)} {verb} stuck{wording.at(stack_of(ranks[0]))}"
+        fix = _STUCK_FIX.format(limit=self._limit)
+        if _state(ranks[0], "Tt"):
+            summary += ", with a process that is stopped"
+            fix = "Find out what stopped that process (SIGSTOP or a debugger), then resume."
+        elif _state(ranks[0], "D"):
+            summary += ", in I/O that can't be interrupted"
+            fix = "Check that host's disks, network file systems and GPU driver (`dmesg -T`)."
+        if len(self._running) > len(ranks):
+            summary += ", while the others wait"
+        elif self._left:
+            summary += ", after the others finished"
+        summary += f" (no progress for {wording.duration(self._evidence.silence)})"
+        return blame(ranks, "hang", summary, fix, self._lines(ranks))
+
+    def _lines(self, culprits: Ranks) -> list[str]:
+        lines = []
+        for rank in culprits[:1]:
+            lines.append(f"Stack of rank {rank.rank}, innermost first:" if stack_of(rank) else "")
+            lines += [f"  {frame}  {frame.source.strip()}" for frame in stack_of(rank)[:12]]
+            for loader in [p for p in rank.processes if not p.main and p.threads][:3]:
+                lines.append(
+                    f"Its loader {loader.pid} (state {loader.state}) is{wording.at(loader.threads[0].frames)}"
+                )
+        for group in sorted(self._groups.values(), key=len, reverse=True)[:8]:
+            frames = stack_of(group[0])
+            lines.append(f"{name(group)}: {frames[0] if frames else 'no stack'}")
+        return lines + self._stall.lines
+
+
+def _state(rank: RankEvidence, letters: str) -> bool:
+    return any(process.state[:1] in letters for process in rank.processes if process.state)
+
+
+def left_early(ranks: Sequence[RankEvidence], then: str) -> Cause:
+    then = then.replace(" it ", " them ") if len(ranks) > 1 else then
+    summary = f"{name(ranks)} left early, with status 0, and the others {then}"
+    return blame(ranks, "crash", summary, LEFT_EARLY.fix, last_lines(ranks[0].log_tail, 5))

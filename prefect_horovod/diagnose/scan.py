@@ -1,0 +1,236 @@
+"""Reads a log once, in bounded memory, and keeps the lines that may explain a failure."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from prefect_horovod.diagnose import exceptions
+from prefect_horovod.diagnose.banners import Banners, Roster
+from prefect_horovod.diagnose.blocks import plain
+from prefect_horovod.diagnose.clues import MOST_RANKS, Clue, Clues
+from prefect_horovod.diagnose.course import Course
+from prefect_horovod.diagnose.lines import Line, split_lines
+from prefect_horovod.diagnose.matching import harmless_lines, known_signs
+from prefect_horovod.diagnose.sieve import SIGN_TIMEOUT, Passage
+from prefect_horovod.diagnose.signs.endings import CUT_OFF, PEER_GONE, RAISED
+from prefect_horovod.diagnose.signs.known import Known, Weight
+from prefect_horovod.diagnose.signs.toolchain import MISSING_PACKAGE
+from prefect_horovod.diagnose.signs.training import STALLED
+from prefect_horovod.diagnose.stalls import Stall
+from prefect_horovod.diagnose.tracebacks import START, Traceback, is_exception, is_frame
+from prefect_horovod.model.cause import Category, Sign
+from prefect_horovod.model.patterns import UserPattern
+
+_MILD = re.compile(
+    r"(?<!=)\b(?:WARNING|INFO|DEBUG)\b|Warning\b|\bwarning:|^\[?[WI](?:\d{3,4})? | [WI] \S+:\d+\]"
+    r"|^[\w.-]+ ?=|^Namespace\(|^[{\"']"
+)
+# A job outlives the failures of its trackers.
+_TRACKER = re.compile(r"^wandb:|\b(?:telemetry|mlflow|(?:upload|send|log|report|push)\w* metrics)\b", re.I)
+_SEVERE = re.compile(r"\b(?:ERROR|FATAL|CRITICAL)\b")
+# TensorFlow logs a failed operation as a warning, and then raises it.
+_FAILED_OPERATION = "OP_REQUIRES failed"
+_COPING = re.compile(
+    r"\b(?:retrying|will retry|(?:falling|fall|falls) back|ignored|ignoring|skipping|continuing|recovered"
+    r"|non-fatal|trying again)\b|--- Logging error ---|Error in atexit",
+    re.IGNORECASE,
+)
+_ABOUT_AN_ERROR = re.compile(r"error|exception|fail|could ?n.t|unable|retry|again|:$", re.IGNORECASE)
+_SIDE_THREAD = re.compile(r"Exception in thread|^Process [\w:-]+:$")
+_CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
+_LEADS_ON = re.compile(r"(?::|found\.|most recent call last\):|worker process \d+\.|on device \d+\.)$")
+_NEARBY = 60
+_MOST_OPEN = 500
+
+
+@dataclass
+class _Writer:
+    """Where one rank is in its output. Lines without a tag count as one more rank's."""
+
+    previous: str = ""
+    indented: tuple[str, ...] = ()
+    """Its last lines, if they may be a traceback that has lost its start."""
+    raised: Clue | None = None
+    just_raised: bool = False
+    chained: bool = False
+
+
+class Scan:
+    def __init__(self, passages: Iterable[Passage], signs: Sequence[Sign] = ()) -> None:
+        self.course = Course()
+        self.roster = Roster()
+        self.stall = Stall()
+        self._users = [(UserPattern(s.pattern), _known(s.category, s.summary, s.fix)) for s in signs]
+        self._kept = Clues()
+        self._banners = Banners()
+        self._writers: dict[int | None, _Writer] = {}
+        self._open: dict[int | None, Traceback] = {}
+        self._stall_at = -_NEARBY
+        for passage in passages:
+            self._read(passage)
+        for rank, traceback in self._open.items():
+            self._keep(Clue(CUT_OFF, CUT_OFF.weight, START, rank, lines=list(traceback.lines)))
+        self.clues = self._kept.in_order()
+
+    def standing(self) -> list[Clue]:
+        """The clues that no training followed."""
+        return [clue for clue in self.clues if not self.course.outlived(clue)]
+
+    def _read(self, passage: Passage) -> None:
+        if passage.skipped:
+            self.course.skip(passage.skipped)
+            self._open.clear()
+        for line in split_lines(passage.text.decode(errors="replace")):
+            if text := line.text.strip():
+                self.course.line += 1
+                self.roster.take(line, text)
+                writer = self._writer(line.rank)
+                if not self._in_traceback(line, text, writer) and not self._in_stall(line, text):
+                    self._take(line, self._banners.unwrap(text), writer)
+                writer.previous = text[:300]
+                inside = line.text.startswith("  ") and line.rank not in self._open
+                writer.indented = (*writer.indented[-7:], line.text[:200]) if inside else ()
+
+    def _writer(self, rank: int | None) -> _Writer:
+        if rank not in self._writers:
+            if len(self._writers) > MOST_RANKS:
+                self._writers.clear()
+            self._writers[rank] = _Writer()
+        return self._writers[rank]
+
+    def _in_traceback(self, line: Line, text: str, writer: _Writer) -> bool:
+        if text.endswith(":") and any(words in text for words in _CHAINED):
+            writer.chained = True
+            return True
+        traceback = self._open.get(line.rank)
+        starts = START in text and not is_exception(text)
+        # A syntax error has frames, but no first line.
+        if starts or (not traceback and text.startswith('File "') and is_frame(text) and ", in " not in text):
+            if len(self._open) < _MOST_OPEN:
+                traceback = self._open[line.rank] = Traceback(line.text, writer.previous)
+            if starts:
+                return True
+        if not traceback:
+            return is_frame(text) or (is_frame(writer.previous) and line.text.startswith("    "))
+        if exception := traceback.exception_in(line.text):
+            self._raised(line, exception, writer, self._open.pop(line.rank))
+            return True
+        if traceback.abandoned:
+            del self._open[line.rank]
+        return traceback.take(line.text)
+
+    def _in_stall(self, line: Line, text: str) -> bool:
+        if Stall.begins(text):
+            self.stall, self._stall_at = Stall(), self.course.line
+        may_list_ranks = "ranks:" in text or self.course.line - self._stall_at < _NEARBY
+        if text.endswith(("Missing ranks:", "Stalled ranks:")):
+            self._stall_at = self.course.line
+        if not (may_list_ranks and self.stall.take(text)):
+            return False
+        self._stall_at = self.course.line
+        self._keep(Clue(STALLED, Weight.STALL, text, line.rank))
+        return True
+
+    def _take(self, line: Line, text: str, writer: _Writer) -> None:
+        if is_exception(text):
+            self._raised(line, text, writer, None)
+            return
+        if writer.just_raised and writer.raised and _COPING.search(text) and "Exception ig" not in text:
+            self._kept.forget(writer.raised)
+            self._keep(_as_handled(writer.raised))
+        writer.just_raised = False
+        clue = self._printed(line, text)
+        if not clue or (clue.weight == Weight.HINT and clue.sign.category == "diverged"):
+            self.course.take(line, text)
+        if not clue:
+            return
+        earlier = writer.raised
+        if earlier and earlier.sign is RAISED and self._goes_on(earlier) and not clue.sign.final:
+            weight = clue.sign.weight_when(raised=True)
+            if weight in (Weight.HINT, Weight.STATUS):
+                return
+            self._kept.forget(earlier)
+            clue = replace(clue, weight=weight, raised=True, lines=[*earlier.lines, text])
+            writer.raised = None
+        self._keep(clue)
+
+    def _goes_on(self, raised: Clue) -> bool:
+        """Whether the lines that now follow an exception are the rest of its message."""
+        near = self.course.line - raised.line < _NEARBY and not self.course.steps_after(raised)
+        return near and bool(_LEADS_ON.search(raised.text))
+
+    def _search(self, text: str, raised: bool) -> tuple[Known, dict[str, str]] | None:
+        found = (sign for pattern, sign in self._users for _ in pattern.matches(text, SIGN_TIMEOUT))
+        users = next(found, None)
+        return (users, {}) if users else known_signs().search(text, raised)
+
+    def _printed(self, line: Line, text: str) -> Clue | None:
+        if not (found := self._search(text, raised=False)):
+            return None
+        sign, captured = found
+        weight = sign.weight_when(raised=False)
+        if weight < Weight.USER and not sign.final:
+            if harmless_lines().search(text) or _TRACKER.search(text):
+                return None
+            if _is_mild(text) or _COPING.search(text):
+                if weight == Weight.ECHO or (weight == Weight.HINT and sign.category == "toolchain"):
+                    return None
+                weight = min(weight, Weight.HINT) if sign.local else weight
+        return Clue(sign, weight, text, line.rank, line.host, captured, self._banners.around())
+
+    def _raised(self, line: Line, text: str, writer: _Writer, traceback: Traceback | None) -> None:
+        lines = [*(traceback.lines if traceback else writer.indented), text]
+        sign, captured = self._search(text, raised=True) or (RAISED, {})
+        vague = sign.weight in (Weight.HINT, Weight.STATUS) and not sign.final
+        if sign is RAISED or vague or (sign is PEER_GONE and exceptions.in_web_client(lines)):
+            sign, captured = exceptions.sign_of(lines), {}
+        clue = Clue(sign, sign.weight, text, line.rank, line.host, captured, lines, raised=True)
+        before = traceback.line_before if traceback else ""
+        clue.side_thread = bool(_SIDE_THREAD.search(before))
+        earlier = writer.raised
+        if earlier and (writer.chained or self._goes_on(earlier)):
+            clue = self._chain(earlier, clue, same_exception=not writer.chained)
+        elif "Exception ignored" in before or "in _run_finalizers" in "".join(lines[:2]):
+            return  # Python prints it while it cleans up, and goes on.
+        elif _COPING.search(before) and _ABOUT_AN_ERROR.search(before) and sign.local and not sign.final:
+            clue = _as_handled(clue)
+        writer.raised, writer.just_raised, writer.chained = self._keep(clue), sign.local, False
+
+    def _chain(self, earlier: Clue, later: Clue, same_exception: bool) -> Clue:
+        """One exception led to another, or wraps it. Either may be the one that names the cause."""
+        later.side_thread = earlier.side_thread
+        if same_exception:
+            later.lines = [*earlier.lines, *later.lines][-100:]
+        # Scripts try an import, and go another way if it fails.
+        optional = earlier.sign is MISSING_PACKAGE and not same_exception
+        if later.sign is RAISED and not optional:
+            later.sign, later.weight = earlier.sign, earlier.weight
+        if later.weight >= earlier.weight or optional or (same_exception and earlier.sign is RAISED):
+            self._kept.forget(earlier)
+        return later
+
+    def _keep(self, clue: Clue) -> Clue:
+        clue.first_line = clue.line = self.course.line
+        clue.steps = self.course.steps
+        return self._kept.keep(clue, self.course.went_on_at)
+
+
+def _is_mild(text: str) -> bool:
+    """A line's level is the first that it names."""
+    mild = _MILD.search(text)
+    return mild is not None and not _SEVERE.search(text, 0, mild.start()) and _FAILED_OPERATION not in text
+
+
+def _as_handled(clue: Clue) -> Clue:
+    return replace(clue, weight=min(clue.weight, Weight.HINT))
+
+
+@lru_cache(maxsize=1024)
+def _known(category: Category, summary: str, fix: str) -> Known:
+    """Signs are told apart by identity, so each of a user's must stay one object from log to log."""
+    return Known(category, summary, fix, "", Weight.USER)
+
+
+def scan_text(text: str, signs: Sequence[Sign] = ()) -> Scan:
+    return Scan([Passage(plain(text.encode(errors="replace")))], signs)

@@ -1,0 +1,161 @@
+"""From a source to the hosts that a job may use."""
+
+import asyncio
+import os
+import time
+from collections import Counter
+from datetime import datetime
+from typing import Any
+
+from pydantic import Field, TypeAdapter, field_serializer, field_validator, model_validator
+
+from prefect_horovod.hosts.discovery import as_hosts
+from prefect_horovod.hosts.parsing import MAX_HOSTS, EmptyList
+from prefect_horovod.hosts.slurm import SlurmJob, slurm_job
+from prefect_horovod.hosts.sources import HostFile, HostSource, unavailable
+from prefect_horovod.hosts.spec import source_for
+from prefect_horovod.hosts.stored import AnyHostSource, by_name
+from prefect_horovod.model.base import Settings
+from prefect_horovod.model.errors import BadInput, Failure, HorovodError
+from prefect_horovod.model.folding import fold_hosts
+from prefect_horovod.model.host import Host, SSHSettings
+
+# For a source that has no `timeout` field of its own.
+ANSWER_TIMEOUT = 120.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
+
+
+class Allocation(Settings):
+    """The hosts for a job, those that may replace them, and how to log in to both."""
+
+    hosts: list[Host] = Field(min_length=1)
+    spares: list[Host] = Field(default=[])
+    ssh: SSHSettings = SSHSettings()
+    source: HostSource | None = None
+    ends_at: datetime | None = Field(default=None, description="When the scheduler takes the hosts back.")
+    slurm: SlurmJob | None = None
+
+    async def candidates(self) -> list[Host]:
+        """What the source lists now, hosts in use included. Raises a HorovodError if it can't say."""
+        try:
+            return await _ask(self.source) if self.source else []
+        except EmptyList:
+            return []
+
+    @model_validator(mode="after")
+    def _has_each_host_once(self) -> "Allocation":
+        _check_apart(self.hosts, self.spares)
+        return self
+
+    @field_validator("source", mode="before")
+    @classmethod
+    def _load_source(cls, value: object) -> object:
+        return TypeAdapter(AnyHostSource).validate_python(value) if isinstance(value, dict) else value
+
+    @field_serializer("source")
+    def _dump_source(self, source: HostSource | None) -> dict[str, Any] | None:
+        return by_name(source).model_dump(mode="json") if source else None
+
+
+async def provision(
+    source: HostSource | str,
+    *,
+    ssh: SSHSettings = SSHSettings(),  # noqa: B008 (it is frozen)
+    spares: HostSource | str | None = None,
+    count: int | None = None,
+    wait: float = 600,
+) -> Allocation:
+    """Ask `source` for hosts. A string is an inline list, a file's path or `auto`.
+
+    With `count`, ask again for up to `wait` seconds until that many are listed; the rest become spares.
+    Raises BadInput for a wrong list or setting, and a Failure (`placement`) for too few hosts.
+    """
+    if count is not None and not 1 <= count <= MAX_HOSTS:
+        raise BadInput(f"the count of hosts must be from 1 to {MAX_HOSTS:,}, not {count}")
+    if not wait >= 0:
+        raise BadInput(f"the wait for hosts must be 0 seconds or more, not {wait}")
+    source = source_for(source) if isinstance(source, str) else source
+    # A pipe can be read only once.
+    once = isinstance(source, HostFile) and not os.path.isfile(os.path.expanduser(source.path))
+    listed = await _wait_for(source, count, 0 if once or source._fixed or count is None else wait)
+    hosts, reserve = listed[:count], listed[count or len(listed) :]
+    if spares is not None:
+        named = await _ask(source_for(spares) if isinstance(spares, str) else spares)
+        reserve = list({host.name: host for host in reserve + named}.values())
+    _check_apart(hosts, reserve)
+    slurm = await slurm_job(hosts + reserve)
+    return Allocation(
+        hosts=hosts,
+        spares=reserve,
+        ssh=ssh,
+        source=None if once else source,
+        ends_at=slurm.ends_at if slurm else None,
+        slurm=slurm,
+    )
+
+
+async def _wait_for(source: HostSource, count: int | None, wait: float) -> list[Host]:
+    deadline = time.monotonic() + wait
+    pause = _FIRST_PAUSE
+    while True:
+        try:
+            listed = await _ask(source)
+        except (EmptyList, Failure) as error:
+            if not wait or (isinstance(error, Failure) and time.monotonic() >= deadline):
+                raise
+            listed = []
+        if len(listed) >= (count or 1):
+            return listed
+        left = deadline - time.monotonic()
+        if left <= 0:
+            raise _too_few(listed, count, wait)
+        await asyncio.sleep(min(pause, left))
+        pause = min(pause * 2, _LONGEST_PAUSE)
+
+
+def _too_few(listed: list[Host], count: int | None, wait: float) -> Failure:
+    if count is None:
+        return unavailable("The host source lists no hosts.", "Start the hosts, or give a count to wait for.")
+    names = f": {fold_hosts(host.name for host in listed)[:300]}" if listed else ""
+    return unavailable(
+        f"{f'After {wait:g} s, the' if wait else 'The'} host source lists "
+        f"{len(listed)} of the {count} hosts needed{names}.",
+        f"Add hosts{', wait longer' if wait else ''} or lower the count.",
+    )
+
+
+async def _ask(source: HostSource) -> list[Host]:
+    """One answer, within a deadline. Whatever the source raises comes out as one of our errors."""
+    name = type(source).__name__
+    timeout = getattr(source, "timeout", None) or ANSWER_TIMEOUT
+    asking = asyncio.ensure_future(source._list_hosts())
+    try:
+        # The margin lets a source that keeps its own deadline give its own, better message.
+        done, _ = await asyncio.wait([asking], timeout=timeout + min(timeout, 2))
+    finally:
+        asking.cancel()
+        await asyncio.wait([asking])
+    if not done:
+        raise unavailable(
+            f"The host source {name} didn't answer within {timeout:g} s.",
+            "See what it waits for. A source of your own can declare a longer `timeout` field.",
+        )
+    try:
+        hosts = as_hosts(asking.result(), name)
+    except HorovodError:
+        raise
+    except Exception as error:
+        summary = f"The host source {name} raised {type(error).__name__}: {str(error)[:300]}"
+        raise unavailable(summary, "Call its list_hosts() by hand, and mend what fails.") from error
+    if len(hosts) > MAX_HOSTS:
+        raise BadInput(f"the host source {name} lists more than the limit of {MAX_HOSTS:,} hosts")
+    _check_apart(hosts, [])
+    return hosts
+
+
+def _check_apart(hosts: list[Host], spares: list[Host]) -> None:
+    in_use = {host.name for host in hosts}
+    if both := [spare.name for spare in spares if spare.name in in_use]:
+        raise BadInput(f"a host can't also be a spare: {fold_hosts(both)[:300]}")
+    if repeated := [name for name, times in Counter(h.name for h in hosts + spares).items() if times > 1]:
+        raise BadInput(f"listed more than once: {fold_hosts(repeated)[:300]}")

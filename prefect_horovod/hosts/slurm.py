@@ -1,0 +1,92 @@
+"""What a Slurm allocation grants beyond its hosts: until when, and which GPUs.
+
+Ranks start over SSH, outside Slurm's steps, so nothing else holds them to either.
+"""
+
+import os
+import re
+from datetime import UTC, datetime
+
+from pydantic import Field
+
+from prefect_horovod.hosts.commands import run_command
+from prefect_horovod.hosts.parsing import parse_hosts
+from prefect_horovod.hosts.ranges import NamePattern
+from prefect_horovod.model.base import Settings
+from prefect_horovod.model.host import Host
+
+SCONTROL_TIMEOUT = 10.0
+
+_END_TIME = re.compile(r"(?<!\S)EndTime=(\S+)")
+_NODES = re.compile(r"^\s*Nodes=(\S+) CPU_IDs=.*? GRES(?:_IDX)?=(\S*)", re.MULTILINE)
+_IDS = r"[0-9]{1,4}(?:-[0-9]{1,4})?(?:,[0-9]{1,4}(?:-[0-9]{1,4})?)*"
+_GPUS = re.compile(rf"(?:^|,)gpu(?::[^(,]*)?\(IDX:({_IDS})\)")
+
+
+class SlurmJob(Settings):
+    """The allocation that the launcher runs in."""
+
+    job_id: str
+    ends_at: datetime | None = None
+    # By host name; a host is absent where Slurm doesn't say, and has [] where it granted none. The ids count
+    # all of a node's GPUs, so they don't apply to a login that a cgroup already confines to the job's.
+    gpus: dict[str, list[int]] = Field(default={})
+
+
+async def slurm_job(hosts: list[Host]) -> SlurmJob | None:
+    """None unless the launcher is in an allocation, and some of `hosts` are in it too."""
+    job_id = os.environ.get("SLURM_JOB_ID") or os.environ.get("SLURM_JOBID", "")
+    variable = "SLURM_JOB_NODELIST" if os.environ.get("SLURM_JOB_NODELIST") else "SLURM_NODELIST"
+    if not job_id.isdecimal() or not os.environ.get(variable):
+        return None
+    nodes = {node.name for node in parse_hosts(os.environ[variable], variable)}
+    here = os.environ.get("SLURMD_NODENAME", "")
+    node_of = {
+        host.name: node
+        for host in hosts
+        for node in ([here] if host.is_local else [host.name.partition(".")[0], host.name])
+        if node in nodes
+    }
+    if not node_of:
+        return None
+    details = await _job_details(job_id)
+    gpus = _gpus_here(here) | _gpus_by_node(details)
+    # The controller knows of a limit that was changed after the start; the variable doesn't.
+    end = match[1] if (match := _END_TIME.search(details)) else os.environ.get("SLURM_JOB_END_TIME", "")
+    return SlurmJob(
+        job_id=job_id,
+        ends_at=datetime.fromtimestamp(int(end), UTC) if re.fullmatch(r"[1-9][0-9]{9}", end) else None,
+        gpus={name: gpus[node] for name, node in node_of.items() if node in gpus},
+    )
+
+
+async def _job_details(job_id: str) -> str:
+    """Empty if scontrol is absent or has no answer."""
+    command = ["scontrol", "--details", "show", "job", job_id]
+    try:
+        done = await run_command(command, SCONTROL_TIMEOUT, {**os.environ, "SLURM_TIME_FORMAT": "%s"})
+    except OSError:
+        return ""
+    records = done.stdout.decode(errors="replace").split("\n\n") if done.returncode == 0 else []
+    # The id of an array's or a heterogeneous job's leader brings the records of the others too.
+    return next((record for record in records if record.lstrip().startswith(f"JobId={job_id} ")), "")
+
+
+def _gpus_here(here: str) -> dict[str, list[int]]:
+    """The environment tells only of the node that it is on."""
+    ids = os.environ.get("SLURM_JOB_GPUS") or os.environ.get("SLURM_STEP_GPUS", "")
+    return {here: _numbers(ids)} if re.fullmatch(_IDS, ids) else {}
+
+
+def _gpus_by_node(details: str) -> dict[str, list[int]]:
+    granted = {
+        node.name: sorted(number for ids in _GPUS.findall(resources) for number in _numbers(ids))
+        for nodes, resources in _NODES.findall(details)
+        for node in parse_hosts(nodes, "scontrol's output")
+    }
+    # A cluster that doesn't schedule GPUs shows none for any node, though the job may use them all.
+    return granted if any(granted.values()) else {}
+
+
+def _numbers(ids: str) -> list[int]:
+    return [int(number) for number in NamePattern(f"[{ids}]")]

@@ -1,0 +1,77 @@
+"""Where hosts come from: the base class, and the sources that only read."""
+
+from abc import abstractmethod
+from typing import ClassVar, Literal
+
+from pydantic import ConfigDict, Field
+
+from prefect_horovod.hosts.files import read_host_file
+from prefect_horovod.hosts.parsing import parse_hosts
+from prefect_horovod.hosts.schedulers import scheduler_hosts
+from prefect_horovod.model.base import Settings
+from prefect_horovod.model.cause import Cause
+from prefect_horovod.model.concurrency import in_thread
+from prefect_horovod.model.errors import Failure
+from prefect_horovod.model.host import Host
+
+
+class HostSource(Settings):
+    """Subclass it, declare its settings as fields, and write `list_hosts`."""
+
+    # Whether the answer is the same each time, so that waiting for more hosts is pointless.
+    _fixed: ClassVar[bool] = False
+
+    @abstractmethod
+    def list_hosts(self) -> list[Host]:
+        """The hosts that are ready now, in a steady order. It may block, and it is called again and again."""
+
+    async def _list_hosts(self) -> list[Host]:
+        return await in_thread(self.list_hosts)
+
+
+class HostList(HostSource):
+    """Hosts written out."""
+
+    model_config = ConfigDict(title="List")
+    _fixed: ClassVar[bool] = True
+
+    kind: Literal["list"] = Field(default="list", title="Kind", description="The kind of source.")
+    hosts: str = Field(
+        title="Hosts",
+        description="Names or addresses, each with its slots if you like.",
+        examples=["gpu[01-16]:8", "a:4,b:4"],
+    )
+
+    def list_hosts(self) -> list[Host]:
+        return parse_hosts(self.hosts, "the host list")
+
+
+class HostFile(HostSource):
+    """A host file, which is read again each time that hosts are needed."""
+
+    model_config = ConfigDict(title="File")
+
+    kind: Literal["file"] = Field(default="file", title="Kind", description="The kind of source.")
+    path: str = Field(
+        title="Path", description="A file on the launcher, as for Open MPI, MPICH, DeepSpeed or a scheduler."
+    )
+
+    def list_hosts(self) -> list[Host]:
+        return read_host_file(self.path)
+
+
+class SchedulerHosts(HostSource):
+    """The hosts that Slurm, PBS, LSF, Grid Engine, SageMaker or SkyPilot gave to the launcher's own job."""
+
+    model_config = ConfigDict(title="Scheduler")
+    _fixed: ClassVar[bool] = True
+
+    kind: Literal["scheduler"] = Field(default="scheduler", title="Kind", description="The kind of source.")
+
+    def list_hosts(self) -> list[Host]:
+        return scheduler_hosts()
+
+
+def unavailable(summary: str, fix: str) -> Failure:
+    """A source has no answer now, but may have one later."""
+    return Failure(Cause(category="placement", summary=" ".join(summary.split()), fix=fix))

@@ -1,0 +1,1 @@
+"""Ranks started by mpirun: Open MPI's or MPICH's."""

@@ -1,0 +1,166 @@
+"""What to run, and how to tell that it is going well."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import Field, SecretStr, field_validator, model_validator
+
+from prefect_horovod.agent.secret_names import looks_secret, may_be_plain
+from prefect_horovod.model.base import Settings
+from prefect_horovod.model.cause import Sign, compile_pattern
+from prefect_horovod.model.checkpoints import Checkpoints
+
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+# Linux starts no program with a longer argument or variable.
+_LONGEST_ARGUMENT = 128 * 1024 - 1
+
+
+class Progress(Settings):
+    """How to read the step from the logs. With it, only a new step or a growing checkpoint is progress."""
+
+    pattern: str = Field(
+        description="A regular expression. Its group `step` (else its first) is the step; `loss` is optional."
+    )
+    files: list[str] = Field(
+        default=[], description="Log files to read and collect besides the output. Globs; from the workdir."
+    )
+    total_steps: int | None = Field(default=None, ge=1, description="The last step, for the time left.")
+    until_done: bool = Field(
+        default=False, description="Resume a job that exits with 0 before its last step."
+    )
+    stop_on_nan: bool = Field(default=False, description="End the job when the loss is NaN or infinite.")
+
+    @field_validator("pattern")
+    @classmethod
+    def _captures_the_step(cls, pattern: str) -> str:
+        if not compile_pattern(pattern).groups:
+            raise ValueError(r"the pattern needs a group that captures the step, as in 'step (\d+)'")
+        return pattern
+
+    @model_validator(mode="after")
+    def _knows_when_it_is_done(self) -> "Progress":
+        if self.until_done and not self.total_steps:
+            raise ValueError("--until-done (until_done) needs --total-steps (total_steps)")
+        return self
+
+
+class Job(Settings):
+    """A training command, run once for each rank."""
+
+    command: list[str] = Field(min_length=1, description="The program and its arguments. No shell reads it.")
+    name: str = Field(
+        default="train",
+        pattern=r"^[a-z0-9][a-z0-9-]{0,39}$",
+        description="Tells the jobs of one flow run apart. Lower-case letters, digits and dashes.",
+    )
+    workdir: str | None = Field(default=None, description="Where ranks start. Unset: the home folder.")
+    setup: str | None = Field(default=None, description="Shell code that prepares the ranks' environment.")
+    env: dict[str, str] = Field(default={}, description="Variables for the ranks.")
+    secrets: dict[str, SecretStr] = Field(
+        default={}, description="Variables whose values are masked everywhere. Takes Secret blocks too."
+    )
+    not_secret: list[str] = Field(
+        default=[], description="Variables that are no secrets, despite their names."
+    )
+    upload: str | None = Field(default=None, description="A local folder to copy to every host's workdir.")
+
+    processes: int | None = Field(default=None, ge=1, description="The number of ranks. Unset: every slot.")
+    mpirun: str = Field(default="mpirun", description="The mpirun on the hosts: a name or a path.")
+    mpirun_options: list[str] = Field(default=[], description="More options for mpirun. They override ours.")
+    interface: str | None = Field(
+        default=None, description="The network between hosts: an interface's name or a CIDR. Unset: we pick."
+    )
+    share_hosts: bool = Field(default=False, description="Run even on hosts that another job is using.")
+    busy_timeout: float = Field(default=0, ge=0, description="Seconds to wait for another job to leave.")
+
+    progress: Progress | None = Field(default=None, description="Unset: any new output is progress.")
+    checkpoints: Checkpoints | None = Field(default=None, description="How to resume after a failure.")
+    signs: list[Sign] = Field(default=[], description="Your own log lines that name a cause.")
+
+    start_timeout: Seconds | None = Field(default=None, description="Seconds until the first progress.")
+    hang_timeout: Seconds | None = Field(default=None, description="Seconds without progress on any rank.")
+    host_timeout: Seconds = Field(default=30, description="Seconds that a host may be unreachable.")
+    deadline: Seconds | None = Field(default=None, description="Seconds for the whole job, retries included.")
+    warn_only: bool = Field(default=False, description="Report a hang, but let the job run on.")
+    grace: float = Field(default=10, ge=0, le=3600, description="Seconds between SIGTERM and SIGKILL.")
+    lease: Seconds = Field(default=3600, description="Seconds that the job outlives its launcher.")
+    log_cap: int = Field(
+        default=512 * 2**20, ge=2**16, description="Bytes of each rank's log to keep: the start and the end."
+    )
+
+    if TYPE_CHECKING:
+
+        def __init__(self, command: Sequence[str], **settings: Any) -> None: ...
+
+    else:
+
+        def __init__(self, command=None, **settings):
+            super().__init__(command=command, **settings)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_secrets(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
+        if isinstance(data.get("command"), str):
+            raise ValueError('the command is a list of arguments, such as ["python", "train.py"]')
+        env, secrets = dict(data.get("env") or {}), dict(data.get("secrets") or {})
+        plain = _plain_names(data, env)
+        for name, value in list(env.items()):
+            is_guessed = isinstance(value, str) and name not in plain and looks_secret(name, value)
+            if is_guessed or _is_wrapped(value):
+                secrets.setdefault(name, env.pop(name))
+        return {**data, "env": env, "secrets": {name: _unwrap(value) for name, value in secrets.items()}}
+
+    @model_validator(mode="after")
+    def _can_be_passed_on(self) -> "Job":
+        variables = self.variables()
+        for name in variables:
+            if not _VARIABLE.fullmatch(name):
+                raise ValueError(f"{name[:80]!r} is not a variable's name")
+        arguments = [*self.command, *self.mpirun_options, self.setup or "", self.workdir or ""]
+        for text in [*arguments, *(f"{name}={value}" for name, value in variables.items())]:
+            if "\0" in text or len(text.encode(errors="surrogateescape")) > _LONGEST_ARGUMENT:
+                raise ValueError("an argument or variable can't hold a NUL character, or more than 128 KiB")
+        for name in self.secrets:
+            if name in self.not_secret:
+                raise ValueError(f"{name} is given both as a secret and as not secret")
+            if len(variables[name]) >= 8 and any(variables[name] in text for text in arguments):
+                raise ValueError(
+                    f"the value of the secret {name} is in the command, where every user of a host could "
+                    "read it; have the script read the variable, or name it in --not-secret (not_secret)"
+                )
+        return self
+
+    def variables(self) -> dict[str, str]:
+        """The job's variables with the secrets in clear, for sending to a host and for nothing else."""
+        return {**self.env, **{name: value.get_secret_value() for name, value in self.secrets.items()}}
+
+
+def plain_names(job: Job) -> list[str]:
+    """The variables that hosts mustn't take for secrets by their names."""
+    return _plain_names(dict(job), job.env)
+
+
+def _plain_names(data: Mapping[str, Any], env: Mapping[str, Any]) -> list[str]:
+    """Those that the user names, and those whose value is a word that the job's own text holds."""
+    progress, named = data.get("progress"), data.get("not_secret")
+    pattern = progress.get("pattern") if isinstance(progress, Mapping) else getattr(progress, "pattern", "")
+    in_the_open = f"{data.get('command')} {data.get('workdir')} {pattern}"
+    words = (name for name, value in env.items() if isinstance(value, str) and value in in_the_open)
+    return [
+        *(named if isinstance(named, list | tuple) else []),
+        *(name for name in words if may_be_plain(str(name), env[name])),
+    ]
+
+
+def _is_wrapped(value: object) -> bool:
+    return isinstance(value, SecretStr) or hasattr(value, "get_block_type_slug")
+
+
+def _unwrap(value: Any) -> Any:
+    # A Secret block is known by its shape, since the core doesn't import Prefect.
+    return str(value.get()) if hasattr(value, "get_block_type_slug") else value

@@ -1,0 +1,210 @@
+"""A real launch and allreduce, with the job's own MPI, Python and framework."""
+
+import json
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from prefect_horovod.agent.trial import MARK, share
+from prefect_horovod.diagnose import diagnose
+from prefect_horovod.launch.network import Network
+from prefect_horovod.model.base import Record
+from prefect_horovod.model.cause import Cause, Finding
+from prefect_horovod.model.errors import Failure
+from prefect_horovod.model.job import Job
+from prefect_horovod.preflight.bandwidth import check_bandwidth, in_bits
+from prefect_horovod.preflight.fabric import fallback_findings
+from prefect_horovod.preflight.findings import finding, from_cause, named
+from prefect_horovod.preflight.isolate import isolate
+from prefect_horovod.preflight.network import port_ranges
+from prefect_horovod.preflight.survey import Survey
+from prefect_horovod.preflight.toolchain import FRAMEWORKS, Toolchain, agent_source
+from prefect_horovod.supervise.trial import run_trial
+
+_SILENT = ("hang", "timeout", "unknown")
+_FABRIC_FIX = (
+    "Look at what plain TCP doesn't show there: the MTU, SELinux, NCCL_IB_GID_INDEX on RoCE, or "
+    "EFA's outbound rule. If it is only slow, raise --check-timeout."
+)
+
+
+class Seen(Record):
+    """What a rank reports."""
+
+    size: int
+    sums: list[float]
+    seconds: float
+    bytes: int
+    on_gpu: bool
+
+
+class Tried(NamedTuple):
+    cause: Cause | None
+    seen: list[Seen] = []
+    logs: dict[str, str] = {}
+    """By host."""
+
+
+def choose_stack(toolchain: Toolchain) -> str | None:
+    """What the script imports, or else the first that is installed."""
+    if not (python := toolchain.python):
+        return None
+    built = python.horovod.frameworks if python.horovod else []
+    installed = [f"horovod.{name}" for name in FRAMEWORKS if name in built and name in python.packages]
+    installed += [name for name in ("mpi4py", "torch") if name in python.packages]
+    return min(
+        installed,
+        key=lambda stack: (
+            not toolchain.may_use(stack.partition(".")[0]),
+            stack.startswith("horovod") and toolchain.may_use("horovod") and not toolchain.may_use(stack),
+            stack == "mpi4py" and toolchain.needs("torch.distributed") and not toolchain.needs("mpi4py"),
+        ),
+        default=None,
+    )
+
+
+def judge(stack: str, placed: Mapping[int, str], outputs: Mapping[int, str]) -> Tried:
+    """Of a trial in which every rank exited well. `placed` has each rank's host."""
+    seen = {
+        rank: Seen.model_validate(json.loads(line.removeprefix(MARK)))
+        for rank, output in outputs.items()
+        for line in output.splitlines()
+        if line.startswith(MARK)
+    }
+    size, total = len(placed), sum(map(share, range(len(placed))))
+    rebuild = (
+        f"Use the mpirun that {stack.partition('.')[0]} was built with (--mpirun), or build it with this one."
+    )
+    if wrong := [rank for rank in placed if rank not in seen]:
+        what, fix = "ended without a result", "Check that the job's Python runs what it is given."
+    elif wrong := [rank for rank in placed if seen[rank].size != size]:
+        what = f"found a world of {seen[wrong[0]].size}, not {size}, so ranks would train apart with no error"
+        fix = rebuild
+    elif wrong := [rank for rank in placed if set(seen[rank].sums) != {total}]:
+        what = f"got the sums {seen[wrong[0]].sums}, not {total}"
+        fix = "Don't train on these hosts until their MPI, NCCL and hardware have been checked."
+    else:
+        logs: dict[str, str] = {}
+        for rank, host in placed.items():
+            logs[host] = logs.get(host, "") + outputs[rank]
+        return Tried(None, list(seen.values()), logs)
+    hosts = list(dict.fromkeys(placed[rank] for rank in wrong))
+    summary = f"The ranks on {named(hosts)} {what}."
+    return Tried(Cause(category="toolchain", summary=summary, fix=fix, hosts=hosts), list(seen.values()))
+
+
+class Collective:
+    def __init__(self, survey: Survey, toolchain: Toolchain, network: Network | None) -> None:
+        self._survey = survey
+        self._network = network
+        self._toolchain = toolchain
+        self._stack = choose_stack(toolchain)
+        self._failures: list[tuple[list[str], Cause]] = []
+
+    async def check(self, names: list[str]) -> tuple[list[Finding], str]:
+        """The findings and a note."""
+        survey = self._survey
+        survey.progress(f"Trying an allreduce with {self._stack}" if self._stack else "Trying a launch")
+        tried = await self._try(names, survey.checks.timeout)
+        findings, notes = [], []
+        if first := tried.cause:
+            cause = await self._narrow_down(names, first) if len(names) > 1 and not tried.seen else first
+            if not cause.hosts and len(self._failures) == 1 and not tried.seen:
+                tried = await self._try(names, survey.checks.timeout)  # No part failed: was it a cold start?
+            if tried.cause:
+                return [self._finding(cause, len(names))], ""
+            summary = f"The trial failed once, and then passed. {first.summary}"
+            fix = "If the hosts are only slow to start, raise --check-timeout."
+            findings.append(finding("collective", "warning", first.category, summary, fix))
+        findings += fallback_findings(survey.facts, tried.logs)
+        if tried.seen:
+            notes.append(self._describe(tried.seen))
+        else:
+            summary = "The launch works, but no allreduce was tried: found no Horovod, mpi4py or PyTorch."
+            fix = "Give the job's command, or activate its environment with --setup."
+            findings.append(finding("collective", "unchecked", "toolchain", summary, fix))
+        if self._network and len(names) > 1:
+            ports = port_ranges(survey.job.mpirun_options, survey.facts[names[0]])[0]
+            slow, note = await check_bandwidth([survey.links[name] for name in names], self._network, ports)
+            findings, notes = findings + slow, [*notes, note]
+        return findings, "; ".join(filter(None, notes))
+
+    def _describe(self, seen: list[Seen]) -> str:
+        slowest, size = max(seen, key=lambda each: each.seconds), len(seen)
+        ranks = f"{size} rank{'s' * (size > 1)} on {'GPUs' if slowest.on_gpu else 'CPUs'}"
+        # In a ring, each rank sends and receives its data 2(n-1)/n times.
+        bus = slowest.bytes * 2 * (size - 1) / size / max(slowest.seconds, 1e-9)
+        return f"{self._stack}, {ranks}" + (f", allreduce {in_bits(bus)}" if size > 1 else "")
+
+    async def _narrow_down(self, names: list[str], cause: Cause) -> Cause:
+        """The first rank to fail says little, since a fault that all share has a first one too."""
+        self._survey.progress("The trial failed; splitting the hosts to find the bad one")
+        culprits = await isolate(names, self._passes)
+        guilty = [failure for failure in self._failures if set(failure[0]) & set(culprits)]
+        clearest = min(guilty, key=lambda failure: len(failure[0]))[1] if guilty else cause
+        return clearest.model_copy(update={"hosts": culprits})
+
+    def _finding(self, cause: Cause, hosts: int) -> Finding:
+        silent = cause.category in _SILENT
+        subject = f"The trial allreduce with {self._stack}" if self._stack else "The trial launch"
+        place = f" on {named(cause.hosts)}" if cause.hosts else ", and no one host is to blame"
+        found = from_cause("collective", cause)
+        found.summary = (
+            f"{subject} {'hung' if cause.category == 'hang' else 'failed'}{place}. {found.summary}"
+        )
+        if silent:
+            found.category, found.fix = "network" if hosts > 1 else "toolchain", _FABRIC_FIX
+        elif cause.category in ("user_code", "crash"):
+            found.category, found.fix = "toolchain", "Mend the installation there: none of your code has run."
+        # The job may never load what we guessed at.
+        if (
+            self._stack
+            and found.category == "toolchain"
+            and not self._toolchain.may_use(self._stack.split(".")[0])
+        ):
+            found.severity = "warning"
+        return found
+
+    async def _passes(self, names: list[str]) -> bool:
+        # The first trial has warmed the file caches.
+        return (await self._try(names, self._survey.checks.timeout / 2)).cause is None
+
+    async def _try(self, names: list[str], timeout: float) -> Tried:
+        survey = self._survey
+        hosts = [survey.links[n].host.model_copy(update={"slots": survey.facts[n].ranks}) for n in names]
+        allocation = survey.allocation.model_copy(update={"hosts": hosts, "spares": []})
+        network = self._network and {name: self._network[name] for name in names}
+        try:
+            trial = await run_trial(
+                survey.fleet, allocation, self._job(timeout), network=network, key=survey.key
+            )
+        except Failure as failure:
+            tried = Tried(failure.cause)
+        else:
+            placed = {rank: host.name for host in trial.plan.hosts for rank in host.ranks}
+            if trial.evidence:
+                tried = Tried(diagnose(trial.evidence, survey.job.signs))
+            else:
+                tried = judge(self._stack, placed, trial.outputs) if self._stack else Tried(None)
+        if tried.cause:
+            self._failures.append((names, tried.cause))
+        return tried
+
+    def _job(self, timeout: float) -> Job:
+        job, found = self._survey.job, self._toolchain.programs
+        command = ["/bin/sh", "-c", "echo launched"]
+        if self._stack:
+            # By the name that the job uses, since each host may resolve it to a path of its own.
+            python = self._survey.command.python or found.python or ""
+            script = self._survey.command.script or found.script or ""
+            command = [python, "-c", agent_source("trial"), self._stack, script]
+        changes = {
+            "command": command,
+            "env": {"NCCL_DEBUG": "INFO", **job.env},
+            "start_timeout": timeout,
+            "hang_timeout": timeout / 2,
+            "deadline": 4 * timeout,
+            "processes": None,
+            "progress": None,
+            "warn_only": False,
+        }
+        return job.model_copy(update=changes)

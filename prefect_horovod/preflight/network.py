@@ -1,0 +1,200 @@
+"""Finds the network over which the hosts can open TCP connections to each other, as MPI and NCCL will."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import NamedTuple
+
+from prefect_horovod.launch.network import Network, candidate_networks
+from prefect_horovod.model.cause import Finding
+from prefect_horovod.model.errors import Failure
+from prefect_horovod.preflight.blame import Blocked, Pair, blame, cover, ring
+from prefect_horovod.preflight.facts import Facts
+from prefect_horovod.preflight.findings import finding, from_cause, groups, named, unchecked
+from prefect_horovod.preflight.mca import exported, mca_settings
+from prefect_horovod.preflight.survey import MARGIN, Survey
+from prefect_horovod.remote.connection import Link
+from prefect_horovod.remote.pool import Answers, ask_all
+
+PortRange = tuple[int, int]
+ANY_PORT: PortRange = (0, 0)
+_UNPRIVILEGED: PortRange = (1024, 65535)
+# Enough for a healthy network. What fails in this time gets a second, patient try.
+_FIRST_TRY = 0.3
+_AT_ONCE = 128
+
+
+class Probe(NamedTuple):
+    pair: Pair
+    kind: int
+    """Which of the destination's ports."""
+
+
+def port_ranges(options: Sequence[str], facts: Facts | None) -> list[PortRange]:
+    """Unless told otherwise, daemons and NCCL take any port, and Open MPI's ranks the first from 1024."""
+    variables = {**(facts.variables if facts else {}), **exported(options)}
+    programs = facts.programs if facts else None
+    if programs and programs.daemons == ["hydra_pmi_proxy"]:
+        names = ("MPIR_CVAR_CH3_PORT_RANGE", "MPIR_CVAR_PORT_RANGE", "MPICH_PORT_RANGE")
+        return [_range(next(filter(None, map(variables.get, names)), "")) or ANY_PORT]
+    mca = {**(programs.site_ports if programs else {}), **mca_settings(options, variables)}
+    first = (_range(mca.get("btl_tcp_port_min_v4", "")) or _UNPRIVILEGED)[0]
+    count = (_range(mca.get("btl_tcp_port_range_v4", "")) or _UNPRIVILEGED[::-1])[0]
+    daemons = _range(mca.get("oob_tcp_dynamic_ipv4_ports") or mca.get("oob_tcp_static_ipv4_ports", ""))
+    return [daemons or ANY_PORT, (first, min(first + count - 1, _UNPRIVILEGED[1]))]
+
+
+def _range(text: str) -> PortRange | None:
+    found = re.match(r"\s*(\d{1,5})(?:[-:](\d{1,5}))?", text)
+    first, last = (int(found[1]), int(found[2] or found[1])) if found else ANY_PORT
+    return (first, last) if 0 < first <= last <= _UNPRIVILEGED[1] else None
+
+
+@asynccontextmanager
+async def listening(
+    links: Sequence[Link], ranges: Sequence[PortRange], stream: bool = False
+) -> AsyncIterator[Answers[list[int]]]:
+    ports = await ask_all(
+        links, lambda link: link.call("peers.listen", deadline=MARGIN, ranges=ranges, stream=stream)
+    )
+    try:
+        yield ports
+    finally:
+        opened = [link for link in links if link.name in ports.values]
+        await ask_all(
+            opened, lambda link: link.call("peers.close", deadline=2, ports=ports.values[link.name])
+        )
+
+
+async def check_network(
+    survey: Survey, links: Sequence[Link], *, only: str | None = None, prefer: Network | None = None
+) -> Network | None:
+    """The first candidate that connects everyone. With `only`, just that host's connections are tried."""
+    # Two names for one machine are a finding of their own.
+    distinct = {names[0] for names in groups({link.name: link.machine.instance for link in links}).values()}
+    links = [link for link in links if link.name in distinct]
+    if len(links) < 2:
+        return None
+    try:
+        candidates = candidate_networks({link.name: link.machine for link in links}, survey.job.interface)
+    except Failure as failure:
+        survey.findings.append(from_cause("network", failure.cause))
+        return None
+    if prefer:
+        same = [each for each in candidates if all(each.get(name, i) == i for name, i in prefer.items())]
+        candidates = same or candidates
+    survey.progress("Connecting the hosts to each other")
+    ranges = port_ranges(survey.job.mpirun_options, next(iter(survey.facts.values()), None))
+    async with listening(links, ranges) as ports:
+        prober = _Prober(links, ports.values)
+        probes = _probes(list(ports.values), len(ranges), only)
+        outcomes = [await prober.failures(candidates[0], probes, _FIRST_TRY)]
+        if outcomes[0]:
+            again = [list(outcomes[0]), *[probes] * (len(candidates) - 1)]
+            outcomes = await asyncio.gather(
+                *(
+                    prober.failures(*each, survey.patience.network)
+                    for each in zip(candidates, again, strict=True)
+                )
+            )
+    silent = {name: str(error) for name, error in ports.errors.items()} | prober.silent
+    survey.findings += unchecked("network", "network", silent)
+    failed, network = min(zip(outcomes, candidates, strict=False), key=lambda outcome: bool(outcome[0]))
+    tried = [probe for probe in probes if probe.pair[0] not in silent]
+    survey.findings += _judge(network, tried, failed, ports.values, ranges, only)
+    survey.notes["network"] = f"{describe(network)}, {len({probe.pair for probe in tried})} connections tried"
+    return None if failed or silent else network
+
+
+def describe(network: Network) -> str:
+    names = sorted({interface.name for interface in network.values()})
+    return f"{', '.join(names[:4])} on {_subnets(network, list(network))}"
+
+
+def _probes(names: list[str], kinds: int, only: str | None) -> list[Probe]:
+    """A firewall treats ports alike for all peers, so the second port is tried with neighbours alone."""
+    if only:
+        pairs = [pair for name in names if name != only for pair in ((name, only), (only, name))]
+        return [Probe(pair, kind) for kind in range(kinds) for pair in pairs if only in names]
+    return [
+        Probe(pair, kind) for kind in range(kinds) for pair in (ring(names, [1]) if kind else cover(names))
+    ]
+
+
+class _Prober:
+    def __init__(self, links: Sequence[Link], ports: Mapping[str, list[int]]) -> None:
+        self.silent: dict[str, str] = {}
+        self._links = links
+        self._ports = ports
+
+    async def failures(self, network: Network, probes: list[Probe], timeout: float) -> dict[Probe, str]:
+        own: dict[str, list[Probe]] = {}
+        for probe in probes:
+            own.setdefault(probe.pair[0], []).append(probe)
+
+        async def connect(link: Link) -> list[str | None]:
+            targets = [(network[to].address, self._ports[to][kind]) for (_, to), kind in own[link.name]]
+            deadline = timeout * (1 + len(targets) // _AT_ONCE) + MARGIN
+            reasons: list[str | None] = await link.call(
+                "peers.connect", deadline=deadline, targets=targets, timeout=timeout
+            )
+            return reasons
+
+        answers = await ask_all([link for link in self._links if link.name in own], connect)
+        self.silent |= {name: str(error) for name, error in answers.errors.items()}
+        return {
+            probe: reason
+            for name, reasons in answers.values.items()
+            for probe, reason in zip(own[name], reasons, strict=True)
+            if reason
+        }
+
+
+def _judge(
+    network: Network,
+    tried: list[Probe],
+    failed: dict[Probe, str],
+    ports: Mapping[str, list[int]],
+    ranges: list[PortRange],
+    only: str | None,
+) -> list[Finding]:
+    if not failed:
+        return []
+    kind = min(probe.kind for probe in failed)
+    reasons = {probe.pair: reason for probe, reason in failed.items() if probe.kind == kind}
+    blocked = blame([probe.pair for probe in tried if probe.kind == kind], reasons)
+    if only:  # The others have been training together, so it is the newcomer that doesn't fit.
+        inbound = [source for source, target in reasons if target == only]
+        outbound = [target for source, target in reasons if source == only]
+        blocked = [Blocked([only], "inbound", inbound), Blocked([only], "outbound", outbound)]
+    examples = [
+        f"{source} to {target} ({network[target].address}:{ports[target][kind]}): {reason}"
+        for (source, target), reason in list(reasons.items())[:4]
+    ]
+    opened = _UNPRIVILEGED if ranges[kind] == ANY_PORT else ranges[kind]
+    return [_finding(each, network, opened, examples) for each in blocked if each.peers]
+
+
+def _finding(blocked: Blocked, network: Network, ports: PortRange, examples: list[str]) -> Finding:
+    hosts, peers, subnets = named(blocked.hosts), named(blocked.peers), _subnets(network, blocked.peers)
+    inbound = blocked.direction == "inbound"
+    if len(blocked.hosts) == len(network) and inbound:
+        summary = f"The hosts {hosts} can't open TCP connections to each other, so MPI would hang."
+    elif inbound:
+        summary = f"{hosts} can't be reached by TCP from {peers}, so MPI would hang."
+    else:
+        summary = f"{hosts} can't open TCP connections to {peers}, so MPI would hang."
+    way, span = "from" if inbound else "to", f"{ports[0]}-{ports[1]}"
+    fix = (
+        f"On {hosts}, allow {blocked.direction} TCP ports {span} {way} {peers} ({subnets}). On AWS, give "
+        "their security group a rule for its own members: `aws ec2 authorize-security-group-"
+        f"{'ingress' if inbound else 'egress'} --group-id GROUP --ip-permissions 'IpProtocol=tcp,"
+        f"FromPort={ports[0]},ToPort={ports[1]},UserIdGroupPairs=[{{GroupId=GROUP}}]'`."
+    )
+    return finding("network", "error", "network", summary, fix, blocked.hosts, examples)
+
+
+def _subnets(network: Network, names: Sequence[str]) -> str:
+    subnets = sorted({network[name].network for name in names})
+    return ", ".join(map(str, subnets[:4])) + (" and more" if len(subnets) > 4 else "")

@@ -1,0 +1,1 @@
+"""Talking to the agents on the hosts: transports, connections, and a job's session."""

@@ -1,0 +1,81 @@
+"""The agent's source, packed for the way to a host."""
+
+import marshal
+import re
+import shlex
+from functools import cache
+from importlib import resources
+from importlib.util import MAGIC_NUMBER
+from types import CodeType
+
+from prefect_horovod.agent import boot
+from prefect_horovod.ssh.errors import NO_PYTHON
+
+_PYTHONS = ["python3", "python", "/usr/libexec/platform-python", "/opt/conda/bin/python3"]
+# Version 2 of the format is the same in every Python 3, for all but code.
+_PORTABLE = 2
+_PYC_HEADER = MAGIC_NUMBER + bytes(12)
+# What mpirun and the ranks run from disk, and all that it imports.
+_ON_DISK = """
+    __init__ capped_log cell framing litter masking nested processes rank refusal secret_names session state
+    stop termination upkeep wrapper
+"""
+
+
+@cache
+def _sources() -> dict[str, bytes]:
+    files = resources.files("prefect_horovod.agent").iterdir()
+    return {file.name: file.read_bytes() for file in files if file.name.endswith((".py", ".sh"))}
+
+
+def _compile(source: bytes, name: str) -> CodeType:
+    return compile(source, name, "exec", dont_inherit=True, optimize=2)
+
+
+def boot_source() -> bytes:
+    return _sources()["boot.py"]
+
+
+def python_arguments() -> list[str]:
+    """Options that make a Python read `boot_source` from its standard input, and nothing of the user's."""
+    refuse_old = f"sys.version_info < (3, 6) and sys.exit({NO_PYTHON!r})"
+    return ["-ISc", f"import sys; {refuse_old}; exec(sys.stdin.buffer.read({len(boot_source())}))"]
+
+
+def login_command(python: str | None) -> str:
+    """One line without `!` or a backslash, so that csh and fish pass it to sh as it is."""
+    candidates = shlex.join(_PYTHONS)
+    if python:
+        candidates = '"$HOME"' * python.startswith("~/") + shlex.quote(re.sub("^~/", "/", python))
+    options, program = python_arguments()
+    script = (
+        f'for p in {candidates}; do command -v "$p" >/dev/null && exec "$p" {options} "{program}"; done; '
+        f'echo "{NO_PYTHON}" >&2'
+    )
+    return f"exec /bin/sh -c {shlex.quote(script)}"
+
+
+@cache
+def modules(compiled: bool) -> bytes:
+    """Compiling is most of an agent's start, so a host with our own version of Python gets bytecode."""
+    packed: dict[str, object] = {}
+    for file, source in _sources().items():
+        if file.endswith(".py"):
+            name = f"{boot.PACKAGE}.{file.removesuffix('.py')}".removesuffix(".__init__")
+            packed[name] = _compile(source, name) if compiled else source
+    payload = marshal.dumps(packed) if compiled else marshal.dumps(packed, _PORTABLE)
+    return b"%d\n%s" % (len(payload), payload)
+
+
+@cache
+def launch_files(compiled: bool) -> bytes:
+    files = {"agent/__main__.py": _sources()["__main__.py"]}
+    for name in _ON_DISK.split():
+        source = _sources()[f"{name}.py"]
+        if compiled:
+            files[f"agent/{name}.pyc"] = _PYC_HEADER + marshal.dumps(_compile(source, name))
+        else:
+            files[f"agent/{name}.py"] = source
+    files["hooks/sitecustomize.py"] = _sources()["sitecustomize.py"]
+    files["relay.sh"] = _sources()["relay.sh"]
+    return marshal.dumps(files, _PORTABLE)

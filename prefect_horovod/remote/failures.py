@@ -1,0 +1,85 @@
+"""A host's error as a cause that a person can act on."""
+
+import errno
+from typing import TypeVar
+
+from prefect_horovod.model.cause import Category, Cause
+from prefect_horovod.model.errors import Failure
+from prefect_horovod.model.folding import fold_hosts
+from prefect_horovod.remote.errors import Refused
+from prefect_horovod.remote.pool import Answers
+from prefect_horovod.ssh.errors import LoginFailed, RemoteError
+
+T = TypeVar("T")
+
+_STATE_DIR_FIX = "Free some space there, or put the agent's state on another local disk with --state-dir."
+_REFUSALS: dict[str, tuple[Category, str, str]] = {
+    "busy": (
+        "placement",
+        "{hosts}: in use by {message}.",
+        "Wait for that job (--busy-timeout), end it with `prefect-horovod stop`, or pass --share-hosts.",
+    ),
+    "cancelled": ("cancelled", "The job was stopped by its key.", "Run it again when you are ready."),
+    "workdir": ("toolchain", "On {hosts}, {message}.", "Create it there, or name another with --workdir."),
+    "setup": ("toolchain", "On {hosts}, {message}", "Run the set-up command there over `ssh`, and mend it."),
+    "state_dir": (
+        "placement",
+        "On {hosts}, {message}.",
+        "Remove it, or give another place with --state-dir.",
+    ),
+    "leftovers": (
+        "placement",
+        "On {hosts}, {message}.",
+        "Look for a hung mount or GPU, or restart the host.",
+    ),
+}
+_BY_ERRNO: dict[int | None, tuple[Category, str]] = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EROFS), ("disk", _STATE_DIR_FIX)),
+    **dict.fromkeys((errno.EMFILE, errno.EAGAIN), ("limits", "Raise `ulimit -n` and `ulimit -u` there.")),
+    errno.ENOMEM: ("host_memory", "Free some memory there."),
+    errno.EACCES: ("disk", "Give the log-in user the right to write there, or choose another folder."),
+}
+
+
+def cause_of(error: RemoteError, hosts: list[str]) -> Cause:
+    """`hosts` all gave this error."""
+    folded = fold_hosts(hosts)
+    if isinstance(error, LoginFailed):
+        if len(hosts) == 1 or not error.wording:
+            return error.cause
+        return error.cause.model_copy(
+            update={"summary": error.wording.replace("{hosts}", folded), "hosts": hosts}
+        )
+    if not isinstance(error, Refused):
+        summary = f"{folded} stopped answering: {error}."
+        return Cause(
+            category="ssh", summary=summary, fix="Check that it is up and not overloaded.", hosts=hosts
+        )
+    if error.kind in _REFUSALS:
+        category, summary, fix = _REFUSALS[error.kind]
+        return Cause(
+            category=category, summary=summary.format(hosts=folded, message=error), fix=fix, hosts=hosts
+        )
+    category, fix = _BY_ERRNO.get(
+        error.errno, ("unknown", "Look at the host, and report this if it is well.")
+    )
+    return Cause(category=category, summary=f"On {folded}: {error}", fix=fix, hosts=hosts)
+
+
+def causes_of(errors: dict[str, RemoteError]) -> list[Cause]:
+    """Hosts with the same error share a cause."""
+    alike: dict[str, list[str]] = {}
+    for name, error in errors.items():
+        wording = error.wording if isinstance(error, LoginFailed) else ""
+        alike.setdefault(wording or str(error), []).append(name)
+    return [cause_of(errors[names[0]], names) for names in alike.values()]
+
+
+def raise_for(answers: Answers[T]) -> dict[str, T]:
+    """The values if every host answered. Else raises Failure, with all the hosts that failed in that way."""
+    if not answers.errors:
+        return answers.values
+    first, *others = causes_of(answers.errors)
+    alike = [cause for cause in others if cause.category == first.category]
+    hosts = [name for cause in (first, *alike) for name in cause.hosts]
+    raise Failure(first.model_copy(update={"hosts": hosts, "evidence": [c.summary for c in alike[:20]]}))

@@ -1,0 +1,113 @@
+"""The links to many hosts, and asking them all at once."""
+
+import asyncio
+import resource
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Generic, Protocol, TypeVar
+
+from prefect_horovod.model.errors import BadInput
+from prefect_horovod.model.host import Host, SSHSettings
+from prefect_horovod.remote.connection import Link
+from prefect_horovod.ssh.connector import Dialer
+from prefect_horovod.ssh.errors import LoginFailed, RemoteError
+
+_SPARE_DESCRIPTORS = 256
+_JUST_NOW = 5
+
+
+class Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+T = TypeVar("T")
+Target = TypeVar("Target", bound=Named)
+
+
+@dataclass
+class Answers(Generic[T]):
+    """By host name, in the order asked."""
+
+    values: dict[str, T] = field(default_factory=dict)
+    errors: dict[str, RemoteError] = field(default_factory=dict)
+
+
+async def ask_all(targets: Iterable[Target], ask: Callable[[Target], Awaitable[T]]) -> Answers[T]:
+    """One host's failure doesn't stop the others."""
+    listed = list(targets)
+    answers: Answers[T] = Answers()
+    outcomes = await asyncio.gather(*map(ask, listed), return_exceptions=True)
+    for target, outcome in zip(listed, outcomes, strict=True):
+        if isinstance(outcome, RemoteError):
+            answers.errors[target.name] = outcome
+        elif isinstance(outcome, BaseException):
+            raise outcome
+        else:
+            answers.values[target.name] = outcome
+    return answers
+
+
+class Fleet:
+    """One link a host, for as long as the `async with` lasts."""
+
+    def __init__(self, ssh: SSHSettings) -> None:
+        self.ssh = ssh
+        self._dialer = Dialer(ssh)
+        self._links: dict[str, Link] = {}
+        self._booted_by: dict[str, float] = {}
+        self._failures: dict[str, tuple[float, LoginFailed]] = {}
+
+    async def __aenter__(self) -> "Fleet":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def link(self, host: Host) -> Link:
+        """Its `host` says how to log in. The slots there may be out of date, as when a spare steps in."""
+        if host.name not in self._links:
+            self._links[host.name] = Link(host, self.ssh, self._dialer)
+        return self._links[host.name]
+
+    async def connect(self, hosts: Iterable[Host], wait: float | None = None) -> Answers[Link]:
+        """Log in to all at once. The errors are LoginFailed.
+
+        Without `wait`, a host has the `boot_timeout` once, and one that has just failed isn't tried again.
+        """
+        links = [self.link(host) for host in hosts]
+        _allow_open_files(len(self._links))
+        return await ask_all(links, lambda link: self._connect(link, wait))
+
+    async def close(self) -> None:
+        await asyncio.gather(*(link.close() for link in self._links.values()))
+        await self._dialer.close()
+
+    async def _connect(self, link: Link, wait: float | None) -> Link:
+        now = time.monotonic()
+        booted_by = self._booted_by.setdefault(link.name, now + self.ssh.boot_timeout)
+        if wait is None and not link.is_up and link.name in self._failures:
+            failed_at, failure = self._failures[link.name]
+            if now >= booted_by and now - failed_at < _JUST_NOW:
+                raise failure
+        until = booted_by if wait is None else now + wait
+        while True:
+            try:
+                await link.connect()
+                return link
+            except LoginFailed as failure:
+                self._failures[link.name] = time.monotonic(), failure
+                if not failure.passing or time.monotonic() >= until:
+                    raise
+            await asyncio.sleep(1)
+
+
+def _allow_open_files(hosts: int) -> None:
+    """A host needs one. While it logs in, ssh-agent and a ProxyCommand take one more each."""
+    needed, wanted = hosts + _SPARE_DESCRIPTORS, 3 * hosts + _SPARE_DESCRIPTORS
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= hard < needed:
+        raise BadInput(f"these hosts need {needed} open files on the launcher, but `ulimit -Hn` is {hard}")
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard) if hard >= 0 else wanted, hard))

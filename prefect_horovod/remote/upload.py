@@ -1,0 +1,147 @@
+"""Copies a local folder to the hosts' working directory, sending only what differs."""
+
+import asyncio
+import os
+import re
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+from prefect_horovod.model.cause import Category, Cause
+from prefect_horovod.model.errors import BadInput, Failure
+from prefect_horovod.model.folding import fold_hosts
+from prefect_horovod.model.job import Job
+from prefect_horovod.remote.connection import Link
+from prefect_horovod.remote.errors import Refused
+from prefect_horovod.remote.failures import raise_for
+from prefect_horovod.remote.pool import Answers, ask_all
+from prefect_horovod.remote.upload_listing import IGNORE_FILE, LocalFile, list_files, unreadable
+
+T = TypeVar("T")
+Batch = tuple[list[dict[str, Any]], bytes]
+
+# One batch a host is in memory at a time.
+_BATCH_BYTES, _BATCH_FILES = 1 << 20, 256
+_BATCH_TIMEOUT, _COMPARE_TIMEOUT = 120, 600
+
+_REFUSALS: dict[str, tuple[Category, str, str]] = {
+    "foreign": (
+        "toolchain",
+        "On {hosts}, the upload would overwrite what no upload wrote: {message}.",
+        f"Move that away, list it in the local {IGNORE_FILE}, or give the job a new --workdir.",
+    ),
+    "os": (
+        "disk",
+        "The upload to {hosts} failed: {message}",
+        "Give the job a --workdir that the log-in user can write to, and that has room.",
+    ),
+}
+
+
+async def upload(links: Sequence[Link], job: Job) -> dict[str, int]:
+    """Copy `job.upload`, if set, over links that are up. Gives the number of files sent to each host.
+
+    Raises BadInput for a fault in the local folder, and Failure for one on a host.
+    """
+    sent = dict.fromkeys((link.name for link in links), 0)
+    if job.upload is None:
+        return sent
+    files = await asyncio.to_thread(list_files, job.upload, lambda name: _is_checkpoint(name, job))
+    workdir = job.workdir or "~"
+    where: dict[str, Any] = {"workdir": workdir, "token": uuid.uuid4().hex}
+    links = [link for link in links if not (link.host.is_local and _is_same_folder(job.upload, workdir))]
+    chosen = await ask_all(links, lambda link: link.call("upload.volunteer", **where))
+    writers = [link for link in links if chosen.values.get(link.name)]
+    try:
+        _raise_for(chosen)
+        # One host writes each shared folder. The others then find it done, or fill in what they don't share.
+        for wave in (writers, [link for link in links if link not in writers]):
+            sent |= _raise_for(await ask_all(wave, lambda link: _send(link, files, job)))
+    finally:
+        await ask_all(writers, lambda link: link.call("upload.finish", deadline=5, **where))
+    return sent
+
+
+async def _send(link: Link, files: list[LocalFile], job: Job) -> int:
+    workdir = job.workdir or "~"
+    wanted = set(
+        await link.call(
+            "upload.compare",
+            deadline=_COMPARE_TIMEOUT,
+            workdir=workdir,
+            entries={file.name: [file.digest, file.mode] for file in files},
+            checkpoints=job.checkpoints and [job.checkpoints.folder, _checkpoint_names(job)],
+        )
+    )
+    batches = _batches([file for file in files if file.name in wanted])
+    while batch := await asyncio.to_thread(next, batches, None):
+        pieces, blob = batch
+        await link.call_bulk(
+            "upload.receive", deadline=_BATCH_TIMEOUT, blob=blob, workdir=workdir, pieces=pieces
+        )
+    return len(wanted)
+
+
+def _batches(files: list[LocalFile]) -> Iterator[Batch]:
+    pieces: list[dict[str, Any]] = []
+    blob = bytearray()
+    for file in files:
+        for offset in range(0, file.size or 1, _BATCH_BYTES):
+            data = _read(file, offset)
+            last = offset + _BATCH_BYTES >= file.size
+            about = {"path": file.name, "digest": file.digest, "mode": file.mode}
+            pieces.append({**about, "offset": offset, "length": len(data), "last": last})
+            blob += data
+            if len(blob) >= _BATCH_BYTES or len(pieces) == _BATCH_FILES:
+                yield pieces, bytes(blob)
+                pieces, blob = [], bytearray()
+    if pieces:
+        yield pieces, bytes(blob)
+
+
+def _read(file: LocalFile, offset: int) -> bytes:
+    if not file.size:
+        return b""
+    try:
+        with file.path.open("rb") as stream:
+            stream.seek(offset)
+            return stream.read(min(_BATCH_BYTES, file.size - offset))
+    except OSError as error:
+        raise unreadable(error) from None
+
+
+def _is_checkpoint(name: str, job: Job) -> bool:
+    """By name alone, to keep them out of the size limit. Each host checks again, through its own links."""
+    if not job.checkpoints:
+        return False
+    workdir = job.workdir or "~"
+    folder = os.path.normpath(os.path.join(workdir, job.checkpoints.folder))
+    path = os.path.normpath(os.path.join(workdir, name))
+    holds_workdir = f"{os.path.normpath(workdir)}/".startswith(f"{folder}/")
+    if holds_workdir:
+        return any(re.fullmatch(_checkpoint_names(job), part) for part in name.split("/"))
+    return path.startswith(f"{folder}/")
+
+
+def _checkpoint_names(job: Job) -> str:
+    """A regular expression for the names that a checkpoint has in its folder."""
+    assert job.checkpoints
+    names = [name.split("/")[0] for name in (job.checkpoints.pattern, *job.checkpoints.also)]
+    return "|".join("[0-9]+".join(map(re.escape, re.split(r"\{[^{}]*\}", name))) for name in names)
+
+
+def _is_same_folder(one: str, other: str) -> bool:
+    return os.path.realpath(os.path.expanduser(one)) == os.path.realpath(os.path.expanduser(other))
+
+
+def _raise_for(answers: Answers[T]) -> dict[str, T]:
+    refusals = {name: error for name, error in answers.errors.items() if isinstance(error, Refused)}
+    for refusal in refusals.values():
+        if refusal.kind == "changed":
+            raise BadInput(f"{refusal} changed during the upload: run again, or list it in {IGNORE_FILE}")
+        if refusal.kind in _REFUSALS:
+            category, summary, fix = _REFUSALS[refusal.kind]
+            hosts = [n for n, r in refusals.items() if (r.kind, r.errno) == (refusal.kind, refusal.errno)]
+            summary = summary.format(hosts=fold_hosts(hosts), message=refusal)
+            raise Failure(Cause(category=category, summary=summary, fix=fix, hosts=hosts))
+    return raise_for(answers)

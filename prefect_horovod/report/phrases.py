@@ -1,0 +1,101 @@
+"""The words that all views of a result share. They are plain text."""
+
+from collections.abc import Sequence
+
+from prefect_horovod.diagnose.wording import who
+from prefect_horovod.model.result import Attempt, Rank, Result
+
+ROLES = {
+    "culprit": "culprit",
+    "failed": "failed",
+    "failed_after": "failed as a result",
+    "unknown": "end not seen",
+    "stopped": "was stopped",
+    "running": "running",
+    "finished": "finished",
+}
+"""In the order of their interest."""
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 9.95:
+        return f"{max(seconds, 0):.1f} s"
+    minutes = round(seconds / 60)
+    if seconds < 119.5:
+        return f"{seconds:.0f} s"
+    if minutes < 120:
+        return f"{minutes} min"
+    hours = round(minutes / 60)
+    return f"{minutes // 60} h {minutes % 60} min" if hours < 48 else f"{hours // 24} d {hours % 24} h"
+
+
+def ending(rank: Rank) -> str:
+    return rank.signal or ("" if rank.exit_code is None else f"exit {rank.exit_code}")
+
+
+def named(ranks: Sequence[Rank]) -> str:
+    """`ranks 0-7 on n1`."""
+    return who([rank.rank for rank in ranks], [rank.host for rank in ranks])
+
+
+def by_interest(ranks: Sequence[Rank]) -> list[Rank]:
+    order = {role: place for place, role in enumerate(ROLES)}
+    return sorted(ranks, key=lambda rank: (order[rank.role], rank.rank))
+
+
+def steps(attempt: Attempt) -> str:
+    if attempt.last_step is None:
+        return ""
+    first = attempt.first_step if attempt.resumed_from is None else attempt.resumed_from
+    return (
+        f"{attempt.last_step:,}"
+        if first in (None, attempt.last_step)
+        else f"{first:,} to {attempt.last_step:,}"
+    )
+
+
+def verdict(result: Result) -> str:
+    """The run in a few words, to stand before the cause."""
+    tries = len(result.attempts)
+    if result.status == "running":
+        return f"Running attempt {tries}" if tries > 1 else "Running"
+    if result.status == "cancelled":
+        return "Cancelled"
+    if result.status == "succeeded":
+        succeeded = f"Succeeded on attempt {tries}" if tries > 1 else "Succeeded"
+        if result.stopped_short_at is None or not result.total_steps:
+            return succeeded
+        return (
+            f"{succeeded}, but stopped short, at step {result.stopped_short_at:,} of {result.total_steps:,}"
+        )
+    if not tries:
+        return "Failed before launch"
+    return f"Failed after {tries} attempts" if tries > 1 else "Failed"
+
+
+def progress(result: Result) -> tuple[float, str]:
+    """The percentage done, and a line with the step, the loss, the rate and the time left."""
+    reached = next((each for each in reversed(result.attempts) if _step(each) is not None), None)
+    step, total = _step(reached) if reached else None, result.total_steps
+    parts = [verdict(result)]
+    if reached and step is not None:
+        if result.stopped_short_at is None:  # Else the verdict has the step.
+            parts.append(f"step {step:,} of {total:,}" if total else f"step {step:,}")
+        if reached.losses:
+            parts.append(f"loss {reached.losses[-1][1]:.4g}")
+        if result.status == "running" and not reached.ended_at and (rate := reached.steps_per_second):
+            parts.append(f"{rate:,.1f} steps/s" if rate >= 1 else f"{1 / rate:,.1f} s a step")
+            if total and step < total:
+                parts.append(f"{duration((total - step) / rate)} left")
+    elif result.status == "running":
+        parts.append("no step yet" if result.attempts else "not launched yet")
+    done = min(100, max(0, 100 * step / total)) if step and total else 0
+    return 100 if result.status == "succeeded" else round(done, 1), " · ".join(parts)
+
+
+def _step(attempt: Attempt) -> int | None:
+    return attempt.resumed_from if attempt.last_step is None else attempt.last_step

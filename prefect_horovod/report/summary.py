@@ -1,0 +1,167 @@
+"""The page to read first: the verdict and the fix, then the evidence, the attempts and the loss."""
+
+from datetime import UTC
+
+from prefect_horovod.model.cause import Cause
+from prefect_horovod.model.folding import fold_hosts, fold_numbers
+from prefect_horovod.model.result import Attempt, Result
+from prefect_horovod.model.run_folder import RunFolder
+from prefect_horovod.model.stacks import StackGroup
+from prefect_horovod.report.chart import loss_picture
+from prefect_horovod.report.findings import findings_list
+from prefect_horovod.report.phrases import counted, duration, ending, named, progress, steps, verdict
+from prefect_horovod.report.tails import culprits, tail
+from prefect_horovod.report.text import advice, code_block, escaped, paragraphs, table
+
+_TAIL_LINES = 15
+_MOST_TAILS = 2
+_MOST_STACKS = 6
+_MOST_FRAMES = 8
+_MOST_ATTEMPTS = 40
+
+
+def headline(result: Result) -> str:
+    """One line of Markdown."""
+    if result.cause and result.status == "failed":
+        return f"**{verdict(result)}.** {escaped(result.cause.summary, 300)}"
+    return escaped(progress(result)[1])
+
+
+def summary(result: Result, folder: RunFolder, stored_at: str | None = None) -> str:
+    """`stored_at` is Markdown that says where the whole logs were copied to."""
+    failure = last_failure(result)
+    is_the_cause = bool(failure and result.status == "failed" and failure is result.attempts[-1])
+    findings = [finding for finding in result.findings if finding.severity != "unchecked"]
+    picture = loss_picture(result)
+    category = f": {result.cause.category}" if result.status == "failed" and result.cause else ""
+    return paragraphs(
+        f"## {verdict(result)}{category}",
+        _cause(result.cause) if result.cause else _outcome(result),
+        _unconfirmed(result),
+        _evidence(failure, folder) if failure and is_the_cause else None,
+        _quoted(result.cause.evidence) if result.cause and not is_the_cause else None,
+        _timeline(result),
+        picture and f"### Loss\n\n{picture}",
+        paragraphs(
+            f"### Why attempt {failure.number} failed", _cause(failure.cause), _evidence(failure, folder)
+        )
+        if failure and failure.cause and not is_the_cause
+        else None,
+        f"### Preflight\n\n{findings_list(findings)}" if findings else None,
+        "### Whole logs",
+        stored_at,
+        f"In the run folder on the launcher: {escaped(str(folder.path))}",
+    )
+
+
+def last_failure(result: Result) -> Attempt | None:
+    failures = (
+        each
+        for each in reversed(result.attempts)
+        if each.cause and each.cause.category != "cancelled"
+        if each.cause.category != "unfinished" or each.action == "stop"
+    )
+    return next(failures, None)
+
+
+def unconfirmed_warning(result: Result) -> str | None:
+    hosts = [host for attempt in result.attempts[-1:] for host in attempt.unconfirmed_hosts]
+    if not hosts:
+        return None
+    return f"We couldn't confirm that the job has stopped on {fold_hosts(hosts)[:300]}. Look there by hand."
+
+
+def _cause(cause: Cause) -> str:
+    fix = f"**What to do:** {advice(cause.fix)}" if cause.fix else None
+    return paragraphs(escaped(cause.summary), fix)
+
+
+def _outcome(result: Result) -> str | None:
+    if not result.attempts:
+        return None
+    last = result.attempts[-1]
+    parts = [f"{counted(len(last.ranks), 'rank')} on {escaped(fold_hosts(last.hosts), 200)}"]
+    parts += progress(result)[1].split(" · ")[1:]
+    if last.ended_at and result.status != "running":
+        parts.append(duration((last.ended_at - result.attempts[0].started_at).total_seconds()))
+    if result.effective_time is not None:
+        parts.append(f"{result.effective_time:.0%} of the time went into training that was kept")
+    return " · ".join(parts)
+
+
+def _unconfirmed(result: Result) -> str | None:
+    warning = unconfirmed_warning(result)
+    return warning and f"**{escaped(warning)}**"
+
+
+def _evidence(attempt: Attempt, folder: RunFolder) -> str:
+    parts, shown = [], []
+    for rank in culprits(attempt)[:_MOST_TAILS]:
+        lines = tail(folder, rank.log, most_lines=_TAIL_LINES)
+        if lines and lines not in shown:
+            title = f"The last lines of {named([rank])}{f' ({ending(rank)})' if ending(rank) else ''}"
+            parts += [f"### {escaped(title)}", code_block(lines)]
+            shown.append(lines)
+    evidence = attempt.cause.evidence if attempt.cause else []
+    seen = {line.strip() for lines in shown for line in lines}
+    if evidence and evidence[-1].strip() not in seen and not (attempt.stacks and _is_hang(attempt)):
+        parts.append(_quoted(evidence))
+    if attempt.stacks:
+        groups = sorted(attempt.stacks, key=lambda group: len(group.ranks))
+        parts += ["### Where the ranks stood", *(_stack(group, attempt) for group in groups[:_MOST_STACKS])]
+        if rest := groups[_MOST_STACKS:]:
+            ranks = fold_numbers(rank for group in rest for rank in group.ranks)
+            parts.append(f"Ranks {escaped(ranks, 200)} stood at {counted(len(rest), 'other place')}.")
+    return paragraphs(*parts)
+
+
+def _quoted(evidence: list[str]) -> str:
+    return paragraphs("### Evidence", code_block(line[:400] for line in evidence[-40:])) if evidence else ""
+
+
+def _is_hang(attempt: Attempt) -> bool:
+    return bool(attempt.cause and attempt.cause.category == "hang")
+
+
+def _stack(group: StackGroup, attempt: Attempt) -> str:
+    members = set(group.ranks)
+    who = named([rank for rank in attempt.ranks if rank.rank in members])
+    title = f"A loader of {who}" if group.loader else who[0].upper() + who[1:]
+    lines = [f"{frame}  {frame.source.strip()}"[:300] for frame in group.frames[:_MOST_FRAMES]]
+    if len(group.frames) > _MOST_FRAMES:
+        lines.append(f"... and {counted(len(group.frames) - _MOST_FRAMES, 'outer frame')}")
+    return paragraphs(f"**{escaped(title)}**, innermost call first:", code_block(lines))
+
+
+def _timeline(result: Result) -> str | None:
+    if not result.attempts:
+        return None
+    hidden = max(0, len(result.attempts) - _MOST_ATTEMPTS)
+    rows, hosts_before = [], None
+    for attempt in result.attempts[hidden:]:
+        took = duration((attempt.ended_at - attempt.started_at).total_seconds()) if attempt.ended_at else ""
+        started = f"{attempt.started_at.astimezone(UTC):%b %d %H:%M:%S}"
+        outcome = _attempt_outcome(attempt, hosts_before or attempt.hosts)
+        cells = [str(attempt.number), started, took, steps(attempt)]
+        rows.append([*(cell.replace(" ", "\N{NO-BREAK SPACE}") for cell in cells), outcome])
+        hosts_before = attempt.hosts
+    return paragraphs(
+        "### Attempts",
+        f"The first {hidden:,} are in result.json." if hidden else None,
+        table(["#", "Start (UTC)", "Took", "Steps", "Outcome"], rows),
+    )
+
+
+def _attempt_outcome(attempt: Attempt, hosts_before: list[str]) -> str:
+    parts = []
+    if joined := sorted(set(attempt.hosts) - set(hosts_before)):
+        left = sorted(set(hosts_before) - set(attempt.hosts))
+        parts.append(escaped(f"With {fold_hosts(joined)}{f' for {fold_hosts(left)}' if left else ''}.", 200))
+    if not attempt.cause:
+        return " ".join([*parts, "Finished." if attempt.ended_at else "Running."])
+    parts.append(f"**{attempt.cause.category}**: {escaped(attempt.cause.summary, 240)}")
+    if attempt.steps_lost:
+        parts.append(f"{counted(attempt.steps_lost, 'step')} lost.")
+    if attempt.next_step:
+        parts.append(f"*{escaped(attempt.next_step, 240)}*")
+    return " ".join(parts)

@@ -1,0 +1,185 @@
+"""The hosts that a job runs on, and the spares that can take their places."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from datetime import timedelta
+
+from prefect_horovod.hosts import Allocation
+from prefect_horovod.model.cause import Cause, Finding
+from prefect_horovod.model.concurrency import in_thread
+from prefect_horovod.model.errors import Failure, HorovodError
+from prefect_horovod.model.events import Event, now
+from prefect_horovod.model.host import Host
+from prefect_horovod.model.result import Attempt
+from prefect_horovod.preflight import Checks, Report, check_spare, recheck
+from prefect_horovod.remote.connection import Link
+from prefect_horovod.remote.failures import causes_of
+from prefect_horovod.remote.session import Crew
+from prefect_horovod.remote.upload import upload
+from prefect_horovod.run.quarantine import Quarantine, Quarantined
+
+_STORE_TIMEOUT = 3
+_SPARE_AGAIN_AFTER = 10
+_WITNESSES = 3
+
+
+class Roster:
+    def __init__(
+        self,
+        crew: Crew,
+        allocation: Allocation,
+        checks: Checks | None,
+        quarantine: Quarantine,
+        tell: Callable[[Event], None],
+    ) -> None:
+        self.allocation = allocation
+        self.checks = checks
+        """None leaves only the log-in to check."""
+        self.reference: Report | None = None
+        """The preflight whose toolchain a spare must match."""
+        self._crew, self._quarantine, self._tell = crew, quarantine, tell
+        self._barred: dict[str, Quarantined] = {}
+        self._unstored: dict[str, Quarantined] = {}
+        self._rejected: dict[str, float] = {}
+
+    @property
+    def hosts(self) -> list[Host]:
+        return self.allocation.hosts
+
+    @property
+    def has_spares(self) -> bool:
+        return bool(self.allocation.spares)
+
+    def links_up(self) -> list[Link]:
+        return [link for link in map(self._crew.fleet.link, self.hosts) if link.is_up]
+
+    def reseat(self, attempt: Attempt, more: Sequence[Host] = ()) -> None:
+        """Use the attempt's hosts, each with just the ranks that it had there. All others are spares."""
+        known = {host.name: host for host in (*more, *self.hosts, *self.allocation.spares)}
+        counts = Counter(rank.host for rank in attempt.ranks)
+        if counts and known.keys() >= counts.keys():
+            hosts = [known[name].model_copy(update={"slots": counts[name]}) for name in attempt.hosts]
+            self._set(hosts, [*self.allocation.spares, *self.hosts])
+
+    async def check(self, without: Collection[str] = ()) -> Report:
+        """The quick checks."""
+        allocation = self._without(without)
+        if not allocation.hosts:
+            return Report()
+        if self.checks:
+            return await recheck(
+                self._crew.fleet, allocation, self._crew.job, self.checks, key=self._crew.key
+            )
+        return Report(findings=await self._check_logins(allocation.hosts))
+
+    async def in_quarantine(self) -> list[Cause]:
+        """Of the hosts in use. A store that doesn't answer leaves what we last knew."""
+        with suppress(Exception):
+            records = await asyncio.wait_for(in_thread(self._quarantine.records), _STORE_TIMEOUT)
+            self._barred = {record.identity: record for record in records}
+        return [cause for link in self.links_up() if (cause := self._bar_on(link))]
+
+    async def spare_links(self) -> list[Link]:
+        """A few spares that answer."""
+        with suppress(HorovodError):
+            answers = await self._crew.fleet.connect(self.allocation.spares[:_WITNESSES], wait=0)
+            return list(answers.values.values())
+        return []
+
+    async def condemn(self, names: Collection[str], cause: Cause, seconds: float) -> None:
+        links = (self._crew.fleet.link(host) for host in self.hosts if host.name in names)
+        for link in (link for link in links if link.connections):
+            record = Quarantined(
+                identity=link.machine.identity,
+                host=link.name,
+                category=cause.category,
+                reason=cause.summary,
+                since=now(),
+                until=now() + timedelta(seconds=seconds),
+            )
+            message = record.as_cause(link.name).summary
+            try:
+                await asyncio.wait_for(in_thread(lambda: self._quarantine.add(record)), _STORE_TIMEOUT)  # noqa: B023
+            except Exception as error:
+                self._unstored[record.identity] = record
+                message += f" This couldn't be stored for later runs: {error!r}."
+            self._tell(Event(kind="quarantined", message=message, hosts=[link.name]))
+
+    async def replace(self, name: str, why: Cause, unfit: Collection[str] = ()) -> bool:
+        """Put a checked spare in that host's place. `unfit` are hosts that the spare needn't reach."""
+        old = next((host for host in self.hosts if host.name == name), None)
+        if old is None:
+            return False
+        for find in (self._listed_spares, self._new_from_source):
+            for spare in await find():
+                new = spare.model_copy(update={"slots": old.slots or spare.slots})
+                if (spare.slots or new.slots or 0) >= (old.slots or 0) and await self._passes(
+                    new, {name, *unfit}
+                ):
+                    self._set(
+                        [new if host is old else host for host in self.hosts], [*self.allocation.spares, old]
+                    )
+                    self._rejected[name] = time.monotonic()
+                    message = f"{new.name} takes the place of {name} ({str(why).rstrip('.')})."
+                    self._tell(Event(kind="replaced", message=message, hosts=[name, new.name]))
+                    return True
+        return False
+
+    async def _listed_spares(self) -> list[Host]:
+        return self.allocation.spares
+
+    async def _new_from_source(self) -> list[Host]:
+        known = {host.name for host in (*self.hosts, *self.allocation.spares)}
+        with suppress(HorovodError):
+            return [host for host in await self.allocation.candidates() if host.name not in known]
+        return []
+
+    async def _passes(self, spare: Host, unfit: Collection[str]) -> bool:
+        if time.monotonic() < self._rejected.get(spare.name, -_SPARE_AGAIN_AFTER) + _SPARE_AGAIN_AFTER:
+            return False
+        problem = await self._problem_of(spare, unfit)
+        if problem:
+            if spare.name not in self._rejected:
+                message = f"The spare {spare.name} can't be used: {problem.summary}"
+                self._tell(Event(kind="warning", message=message, hosts=[spare.name]))
+            self._rejected[spare.name] = time.monotonic()
+        return problem is None
+
+    async def _problem_of(self, spare: Host, unfit: Collection[str]) -> Cause | None:
+        crew = self._crew
+        if findings := await self._check_logins([spare]):
+            return findings[0]
+        link = crew.fleet.link(spare)
+        if barred := self._bar_on(link):
+            return barred
+        try:
+            await crew.refuse_if_busy([link])
+            await upload([link], crew.job)
+        except Failure as failure:
+            return failure.cause
+        if self.checks:
+            others = self._without(unfit)
+            findings = await check_spare(
+                crew.fleet, others, spare, crew.job, self.checks, self.reference, key=crew.key
+            )
+        return next((finding for finding in findings if finding.severity == "error"), None)
+
+    async def _check_logins(self, hosts: list[Host]) -> list[Finding]:
+        causes = causes_of((await self._crew.fleet.connect(hosts, wait=0)).errors)
+        return [Finding(**cause.model_dump(), severity="error", check="login") for cause in causes]
+
+    def _bar_on(self, link: Link) -> Cause | None:
+        record = {**self._barred, **self._unstored}.get(link.machine.identity)
+        return record.as_cause(link.name) if record and record.holds else None
+
+    def _without(self, names: Collection[str]) -> Allocation:
+        hosts = [host for host in self.hosts if host.name not in names]
+        return self.allocation.model_copy(update={"hosts": hosts, "spares": []})
+
+    def _set(self, hosts: list[Host], spares: list[Host]) -> None:
+        used = {host.name for host in hosts}
+        unused = {spare.name: spare for spare in spares if spare.name not in used}
+        self.allocation = self.allocation.model_copy(update={"hosts": hosts, "spares": list(unused.values())})

@@ -1,0 +1,179 @@
+"""What to do after a failure. Cause and history in, next step out."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+from pydantic import Field
+
+from prefect_horovod.checkpoints.resume import condemned, gains
+from prefect_horovod.model.base import Settings
+from prefect_horovod.model.cause import Category, Cause
+from prefect_horovod.model.folding import fold_hosts
+from prefect_horovod.model.result import Action, Attempt
+
+DEFAULT_RETRIES = 3
+
+_STOP: tuple[Category, ...] = ("placement", "disk", "diverged", "timeout", "cancelled")
+_STOP_AT_START_UP: tuple[Category, ...] = ("network", "limits", "gpu_memory", "host_memory")
+_REPLACE: tuple[Category, ...] = ("gpu", "host_lost")
+# Where a machine may be the reason, though nothing proves it.
+_SWAP_IF_TWICE: tuple[Category, ...] = ("hang", "crash", "unknown", *_STOP_AT_START_UP)
+
+
+class Policy(Settings):
+    """When to try again, and for how long."""
+
+    retries: int | None = Field(
+        default=None,
+        ge=0,
+        description="Failures in a row with no new checkpoint to retry. Unset: 3 with `checkpoints`, else 0.",
+    )
+    max_attempts: int = Field(
+        default=100, ge=1, description="Attempts in all, however well the job is doing."
+    )
+    fallbacks: int = Field(
+        default=1,
+        ge=0,
+        description="Damaged checkpoints to go back over, until a newer one than any is saved.",
+    )
+    actions: dict[Category, Action] = Field(default={}, description="Your own next step, by category.")
+    backoff: float = Field(
+        default=5, ge=0, description="Seconds before the second retry in a row. It doubles."
+    )
+    max_backoff: float = Field(default=300, ge=0, description="The longest wait before a retry.")
+    host_wait: float = Field(default=600, ge=0, description="Seconds to wait for a host or a spare.")
+    quarantine_for: float = Field(
+        default=24 * 3600, ge=0, le=1e9, description="Seconds that a broken host is kept out of runs."
+    )
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: Action
+    reason: str
+    hosts: tuple[str, ...] = ()
+    """To be swapped for spares, as far as there are any."""
+    delay: float = 0
+
+
+def since_last_stop(attempts: Sequence[Attempt]) -> list[Attempt]:
+    """A person who retries a run that gave up grants it a new budget."""
+    return list(takewhile(lambda attempt: attempt.action != "stop", reversed(attempts)))[::-1]
+
+
+def decide(
+    attempts: Sequence[Attempt], policy: Policy, *, resumable: bool, spares: bool, jitter: float | None = None
+) -> Decision:
+    """The last of `attempts` has just failed. `jitter`, from 0 to 1, is random unless given."""
+    current = since_last_stop(attempts)
+    failed = current[-1]
+    assert failed.cause
+    streak = _streak(current)
+    action, why = _by_cause(attempts, streak, failed.cause, policy, spares)
+    if action == "stop":
+        return Decision("stop", f"Stopped: {why}.")
+    retries = policy.retries if policy.retries is not None else DEFAULT_RETRIES if resumable else 0
+    if len(streak) > retries:
+        return Decision("stop", f"Stopped: {_out_of_retries(retries, policy)}.")
+    if len(current) >= policy.max_attempts:
+        return Decision(
+            "stop", f"Stopped: that was attempt {len(current)}, the last that max_attempts allows."
+        )
+    delay = 0.0
+    if len(streak) > 1:
+        ceiling = min(policy.max_backoff, policy.backoff * 2 ** min(len(streak) - 2, 40))
+        delay = ceiling * (1 + (random.random() if jitter is None else jitter)) / 2
+    hosts = tuple(failed.cause.hosts) if action == "replace" else ()
+    step = f"Replace {fold_hosts(hosts)} and retry" if hosts else "Retry" if streak else "Resume"
+    when = f" in {delay:.0f} s" if delay >= 1 else ""
+    return Decision(
+        "replace" if hosts else "retry", f"{step}{when}{f': {why}' if why else ''}.", hosts, delay
+    )
+
+
+def _streak(current: list[Attempt]) -> list[Attempt]:
+    """The failures since the newest checkpoint was saved. A job that only needs resuming hasn't failed."""
+    start = max((index for index, gained in enumerate(gains(current)) if gained), default=None)
+    if start is None:
+        return current
+    return current[start + (_category(current[start]) == "unfinished") :]
+
+
+def _by_cause(
+    attempts: Sequence[Attempt], streak: list[Attempt], cause: Cause, policy: Policy, spares: bool
+) -> tuple[Action, str]:
+    failed, category = attempts[-1], cause.category
+    if failed.may_have_finished:
+        return "stop", "the job may have finished, and mustn't run twice"
+    if category == "unfinished" and streak:
+        return "stop", "it saved no newer checkpoint, so another attempt would get no further"
+    if category in policy.actions and category not in ("timeout", "cancelled"):
+        return policy.actions[category], f"the policy says so for {category}"
+    if category == "unfinished":
+        return "retry", f"from the checkpoint of step {failed.saved_step}"
+    if failed.checkpoint_fault == "unseen" and spares:
+        return "replace", ""
+    if category in _STOP:
+        return "stop", "another attempt would end in the same way"
+    if category in _STOP_AT_START_UP and not any(
+        attempt.trained or attempt.saved_anew for attempt in attempts
+    ):
+        return "stop", "it failed at start-up, as another attempt would"
+    if category in _REPLACE:
+        return "replace", ""
+    if category == "checkpoint":
+        if failed.resumed_from is None:
+            return "stop", "the checkpoint wasn't one that we chose"
+        if failed.checkpoint_fault != "damaged":
+            return "retry", "from the same checkpoint, since nothing shows that it is damaged"
+        if not any(each is failed for each in condemned(attempts, policy.fallbacks)):
+            return "stop", f"`fallbacks` allows going back over {policy.fallbacks} damaged checkpoint(s) only"
+        return "retry", f"from the checkpoint before step {failed.resumed_from}"
+    if category == "user_code" and any(_category(attempt) == category for attempt in streak[:-1]):
+        return "stop", "the script failed again, with no new checkpoint in between"
+    if category == "toolchain":
+        if spares and _is_one_of_many(failed) and not followed_the_rank(attempts):
+            return "replace", "only that host differs"
+        return "stop", "the software must be mended first"
+    if category in _SWAP_IF_TWICE and followed_the_rank(attempts):
+        return "retry", "the fault followed the rank to another host, so look at the data or the script"
+    if category in _SWAP_IF_TWICE and spares and _is_culprit_again(attempts):
+        return "replace", "it was the culprit twice"
+    return "retry", ""
+
+
+def _category(attempt: Attempt) -> Category | None:
+    return attempt.cause.category if attempt.cause else None
+
+
+def _is_one_of_many(attempt: Attempt) -> bool:
+    return bool(attempt.cause and len(attempt.cause.hosts) == 1 and len(attempt.hosts) > 1)
+
+
+def _is_culprit_again(attempts: Sequence[Attempt]) -> bool:
+    *earlier, failed = attempts
+    return bool(failed.cause and len(failed.cause.hosts) == 1) and any(
+        attempt.cause and failed.cause and attempt.cause.hosts == failed.cause.hosts for attempt in earlier
+    )
+
+
+def followed_the_rank(attempts: Sequence[Attempt]) -> bool:
+    """Whether the same rank has failed in the same way on another host."""
+    *earlier, failed = attempts
+    now = failed.cause
+    return any(
+        now
+        and (before := attempt.cause)
+        and before.category == now.category
+        and set(before.ranks) & set(now.ranks)
+        and not set(before.hosts) & set(failed.hosts)
+        for attempt in earlier
+    )
+
+
+def _out_of_retries(retries: int, policy: Policy) -> str:
+    if policy.retries is None and not retries:
+        return "the job doesn't say how to resume, and running it again could overwrite its checkpoints"
+    return f"{retries + 1} failures in a row with no new checkpoint" if retries else "retries are off"

@@ -1,0 +1,144 @@
+"""Opens SSH connections. The configuration, keys and jump hosts are shared by all hosts."""
+
+import asyncio
+import fnmatch
+import random
+import time
+from contextlib import nullcontext
+from functools import cache, cached_property
+
+import asyncssh
+from asyncssh.encryption import get_encryption_algs
+from asyncssh.kex import get_kex_algs
+from asyncssh.mac import get_mac_algs
+
+from prefect_horovod.model.host import Host, SSHSettings
+from prefect_horovod.ssh.config import SSHConfig
+from prefect_horovod.ssh.destination import Destination, destination
+from prefect_horovod.ssh.errors import LoginFailed
+from prefect_horovod.ssh.host_keys import HostKeyCheck, KnownHosts
+from prefect_horovod.ssh.keys import Keyring, Offer
+from prefect_horovod.ssh.login_errors import jump_failure, login_failure, was_turned_away
+from prefect_horovod.ssh.routes import Direct, Route, ThroughCommand, ThroughJump
+
+Connection = asyncssh.SSHClientConnection
+
+LOGIN_TIMEOUT = 30
+# Each ProxyCommand may be a log-in to one bastion, whose sshd starts to drop them at ten.
+_PROXY_COMMANDS_AT_ONCE = 8
+_JUMP_KEEPALIVE = 3
+# AES-GCM runs in one call to OpenSSL, at several times the speed of asyncssh's first choice.
+_FAST_CIPHERS = "^aes128-gcm@openssh.com,aes256-gcm@openssh.com"
+
+
+class Dialer:
+    def __init__(self, ssh: SSHSettings) -> None:
+        self._ssh = ssh
+        self._keyring = Keyring(ssh)
+        self._known_hosts = cache(KnownHosts)
+        self._destinations: dict[Host, Destination] = {}
+        self._jumps: dict[str, asyncio.Task[Connection]] = {}
+        self._proxy_commands = asyncio.Semaphore(_PROXY_COMMANDS_AT_ONCE)
+        self._last_login = 0.0
+
+    async def connect(self, host: Host) -> Connection:
+        """Raises LoginFailed, or BadInput for a key or a configuration that can't be used."""
+        if host not in self._destinations:
+            self._destinations[host] = await asyncio.to_thread(destination, host, self._ssh, self._config)
+        return await self._connect(self._destinations[host])
+
+    async def close(self) -> None:
+        while self._jumps:
+            _, jump = self._jumps.popitem()
+            jump.cancel()
+            (outcome,) = await asyncio.gather(jump, return_exceptions=True)
+            if isinstance(outcome, Connection):
+                outcome.abort()
+                await outcome.wait_closed()
+
+    @cached_property
+    def _config(self) -> SSHConfig:
+        return SSHConfig(self._ssh.config_file)
+
+    async def _connect(self, to: Destination) -> Connection:
+        turn = self._proxy_commands if to.proxy_command else nullcontext()
+        async with turn, self._keyring.offer(to) as offer:
+            began, pause, use_certificates = time.monotonic(), 0.1, True
+            while True:
+                route = await self._route(to)
+                check = HostKeyCheck(to, self._known_hosts(to.known_hosts), use_certificates)
+                try:
+                    return await self._log_in(route, offer, check)
+                except asyncssh.HostKeyNotVerifiable as error:
+                    if not (check.expects_certificate and "CA key is not trusted" in str(error)):
+                        raise LoginFailed(check.explain(error)) from None
+                    use_certificates = False  # As in OpenSSH, the bare key may still be one that we know.
+                except (TimeoutError, OSError, ValueError, asyncssh.Error) as error:
+                    # While others are getting in, our turn will come.
+                    waited = time.monotonic() - max(began, self._last_login)
+                    if not was_turned_away(route, error) or waited > to.connect_timeout:
+                        raise login_failure(route, offer, error) from None
+                    await asyncio.sleep(random.uniform(0.5, 1) * pause)
+                    pause = min(2 * pause, 1)
+
+    async def _route(self, to: Destination) -> Route:
+        """One connection to a jump host carries all the others, so its MaxStartups never comes into it."""
+        if not to.jump:
+            return ThroughCommand(to) if to.proxy_command else Direct(to)
+        jump = self._jumps.get(to.jump.way)
+        if jump is None or (jump.done() and (jump.exception() or jump.result().is_closed())):
+            jump = self._jumps[to.jump.way] = asyncio.create_task(self._connect(to.jump))
+        try:
+            return ThroughJump(to, await asyncio.shield(jump))
+        except LoginFailed as failure:
+            raise jump_failure(failure) from None
+
+    async def _log_in(self, route: Route, offer: Offer, check: HostKeyCheck) -> Connection:
+        to = route.to
+        try:
+            connection: Connection = await asyncssh.connect(
+                to.address,
+                to.port,
+                tunnel=route,
+                config=None,
+                client_factory=lambda: _Client(check, route),
+                known_hosts=check.trusted,
+                host_key_alias=check.principal,
+                server_host_key_algs=check.algorithms(),
+                x509_trusted_certs=None,
+                username=to.user,
+                password=self._ssh.password.get_secret_value() if self._ssh.password else None,
+                client_keys=offer.copies() or None,
+                agent_path=None,
+                encryption_algs=_supported(to.options.get("ciphers"), get_encryption_algs()) or _FAST_CIPHERS,
+                kex_algs=_supported(to.options.get("kexalgorithms"), get_kex_algs()) or (),
+                mac_algs=_supported(to.options.get("macs"), get_mac_algs()) or (),
+                compression_algs=["none", "zlib@openssh.com"],
+                # An agent answers pings of ours. A jump host has none.
+                keepalive_interval=_JUMP_KEEPALIVE if to.is_jump else 0,
+                connect_timeout=to.connect_timeout + LOGIN_TIMEOUT,
+            )
+        except BaseException:
+            route.close()
+            raise
+        self._last_login = time.monotonic()
+        return connection
+
+
+class _Client(asyncssh.SSHClient):
+    def __init__(self, check: HostKeyCheck, route: Route) -> None:
+        self._check = check
+        self._route = route
+
+    def validate_host_public_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
+        return self._check.accepts(key)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._route.close()
+
+
+def _supported(choice: str, possible: list[bytes]) -> str:
+    """A configuration's list of algorithms, without those that only OpenSSH has."""
+    listed = choice.lstrip("+-^")
+    names = [name for name in listed.split(",") if name and fnmatch.filter(possible, name.encode())]
+    return choice.removesuffix(listed) + ",".join(names) if names else ""

@@ -1,0 +1,117 @@
+"""Verifies host keys against known_hosts files, and remembers new ones where that is allowed."""
+
+import os
+import shlex
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import asyncssh
+from asyncssh.known_hosts import SSHKnownHosts
+from asyncssh.public_key import get_default_certificate_algs, get_default_public_key_algs
+
+from prefect_horovod.model.cause import Cause
+from prefect_horovod.ssh.destination import Destination
+from prefect_horovod.ssh.files import read_text
+
+
+class KnownHosts:
+    """Like OpenSSH, it passes over a file that is missing and a line that is broken."""
+
+    def __init__(self, paths: tuple[str, ...]) -> None:
+        self.paths = paths
+        self._remembered: list[str] = []
+        self._versions: list[tuple[int, int]] | None = None
+        self._known = SSHKnownHosts()
+
+    def match(self, entry: str) -> tuple[list[asyncssh.SSHKey], ...]:
+        """The keys, the authorities and the revoked keys, as the files have them now."""
+        if self._versions != (versions := self._look()):
+            self._known, self._versions = SSHKnownHosts(), versions
+            for line in [*"\n".join(map(read_text, self.paths)).splitlines(), *self._remembered]:
+                with suppress(ValueError):
+                    self._known.load(line.encode("ascii", "replace").decode())  # A comment may be anything.
+        keys, authorities, revoked, *_ = self._known.match(entry, "", None)
+        return list(keys), list(authorities), list(revoked)
+
+    def remember(self, entry: str, key: asyncssh.SSHKey) -> None:
+        line = f"{entry} {key.export_public_key().decode().strip()}\n"
+        self._remembered.append(line)
+        self._known.load(line)
+        is_current = self._versions == self._look()
+        with suppress(OSError):  # With a read-only home, the key still holds for this run.
+            path = Path(self.paths[0])
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            ends_line = not path.is_file() or path.read_bytes()[-1:] in (b"", b"\n")
+            with path.open("a") as file:
+                file.write(line if ends_line else "\n" + line)
+        if is_current:
+            self._versions = self._look()
+
+    def _look(self) -> list[tuple[int, int]]:
+        return [
+            (found.st_mtime_ns, found.st_size) for found in map(os.stat, filter(os.path.isfile, self.paths))
+        ]
+
+
+class HostKeyCheck:
+    """For one connection. If it refuses the key, `explain` says why."""
+
+    def __init__(self, to: Destination, known: KnownHosts, use_certificates: bool) -> None:
+        self._to = to
+        self._known = known
+        self._shown: asyncssh.SSHKey | None = None
+        alias = to.options.get("hostkeyalias").lower()
+        self.principal = alias or to.address
+        usual_entry = alias or (to.address if to.port == 22 else f"[{to.address}]:{to.port}")
+        # A cloud gives an address to one machine after another, so there the key belongs to the instance.
+        self._entry = to.host.instance_id or usual_entry
+        self._keys, self._authorities, self._revoked = known.match(self._entry)
+        # A key kept under another of the host's names vouches for it. One that differs says nothing.
+        self._vouched = []
+        for entry in {usual_entry, self.principal} - {self._entry}:
+            keys, authorities, revoked = known.match(entry)
+            self._vouched += keys
+            self._authorities += authorities
+            self._revoked += revoked
+        self.expects_certificate = use_certificates and bool(self._authorities)
+
+    def trusted(self, *_: object) -> Any:
+        return self._keys, self._authorities, self._revoked
+
+    def algorithms(self) -> list[str]:
+        """Those of the keys that we know come first, or the host might show another of its keys."""
+        certificates = get_default_certificate_algs() if self.expects_certificate else []
+        known = [name for key in self._keys + self._vouched for name in key.sig_algorithms]
+        others = sorted(get_default_public_key_algs(), key=lambda name: name != b"ssh-ed25519")
+        return [name.decode() for name in (*certificates, *known, *others)]
+
+    def accepts(self, key: asyncssh.SSHKey) -> bool:
+        """Called for a key that is neither trusted nor revoked."""
+        self._shown = key
+        # Another connection to the same host may have been the first to see it.
+        if keys := self._known.match(self._entry)[0]:
+            self._keys = keys
+            return key in keys
+        is_vouched = key in self._vouched
+        if (is_vouched and self._to.host.instance_id) or (self._to.accept_new and not is_vouched):
+            self._known.remember(self._entry, key)
+        return is_vouched or self._to.accept_new
+
+    def explain(self, error: Exception) -> Cause:
+        name, file = self._to.host.name, self._known.paths[0]
+        shown = f"{self._shown.get_algorithm()} {self._shown.get_fingerprint()}" if self._shown else ""
+        if not shown:
+            summary = f"The host key of {name} is refused: {str(error).partition(' for host ')[0].lower()}."
+            fix = f"Have its owner give it a new key or certificate, or look at the @revoked lines in {file}."
+        elif self._keys:
+            summary = f"The host key of {name} has changed: it is now {shown}."
+            forget = shlex.join(["ssh-keygen", "-f", file, "-R", self._entry])
+            fix = f"Someone may be posing as {name}. If it was rebuilt, forget its old key: {forget}"
+        else:
+            summary = f"The host key of {name} is unknown: {shown}."
+            fix = (
+                f"If that fingerprint is right, add the key to {file} as {self._entry}, or trust hosts on "
+                'first sight with --host-keys accept-new (host_keys="accept-new").'
+            )
+        return Cause(category="ssh", summary=summary, fix=fix, hosts=[name])

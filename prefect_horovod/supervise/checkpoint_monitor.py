@@ -1,0 +1,87 @@
+"""Watches the checkpoint folder during an attempt: new files are progress, and unmatched ones a warning."""
+
+import asyncio
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from pydantic import ValidationError
+
+from prefect_horovod.checkpoints import lookalikes
+from prefect_horovod.checkpoints.folder import CheckpointFolder, Listing
+from prefect_horovod.checkpoints.layout import top_pattern
+from prefect_horovod.model.events import Event
+from prefect_horovod.model.job import Job
+from prefect_horovod.remote.session import Post
+from prefect_horovod.ssh.errors import RemoteError
+from prefect_horovod.supervise.supervisor import Supervisor
+
+_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 30
+_LAST_LOOK_TIMEOUT = 3
+
+
+class FolderWatch:
+    def __init__(
+        self, folder: CheckpointFolder, supervisor: Supervisor, job: Job, tell: Callable[[Event], None]
+    ) -> None:
+        self._folder, self._supervisor, self._tell = folder, supervisor, tell
+        limits = [limit / 4 for limit in (job.start_timeout, job.hang_timeout) if limit]
+        self._longest_pause = min([_LONGEST_PAUSE_SECONDS, *limits])
+        self._checkpoint = re.compile(top_pattern(folder.settings))
+        self._last: Listing | None = None
+        self._changes = 0
+        self._has_warned = False
+
+    async def run(self) -> NoReturn:
+        began = time.monotonic()
+        while True:
+            now = time.monotonic()
+            for feed in [feed for feed in self._supervisor.feeds if feed.is_in_touch(now)][:1]:
+                with suppress(RemoteError, ValidationError):
+                    self._take(await self._folder.contents(feed.post), feed.name)
+            await asyncio.sleep(min(self._longest_pause, _SHORTEST_PAUSE_SECONDS + (now - began) / 10))
+
+    async def look_once_more(self, post: Post) -> None:
+        """At the end, since a short attempt may have ended between two looks."""
+        with suppress(RemoteError, ValidationError):
+            self._warn_of_unmatched(await self._folder.contents(post, _LAST_LOOK_TIMEOUT))
+
+    def _take(self, contents: Listing, host: str) -> None:
+        last, self._last = self._last, contents
+        if last is None:
+            return
+        changed = (path for path, found in contents.files.items() if last.files.get(path) != found)
+        if contents.count > last.count or any(map(lookalikes.looks_like_a_checkpoint, changed)):
+            self._count_as_progress(host, any(map(self._matches, contents.files.keys() - last.files.keys())))
+        if self._unmatched(last):  # Twice, since a script may save under one name and then give it another.
+            self._warn_of_unmatched(contents)
+
+    def _count_as_progress(self, host: str, is_checkpoint: bool) -> None:
+        pace, now = self._supervisor.pace, time.monotonic()
+        self._changes += 1
+        # The first file may be a copy of its settings, written long before it has started up.
+        if pace.last is None and self._changes == 1 and not is_checkpoint:
+            pace.began = now
+        else:
+            pace.mark(host, None, now)
+
+    def _warn_of_unmatched(self, contents: Listing) -> None:
+        if (unmatched := self._unmatched(contents)) and not self._has_warned:
+            self._has_warned = True
+            message = (
+                f"{contents.root} has gained files such as {unmatched[-1]}, but none matches the checkpoint "
+                f"pattern {self._folder.settings.pattern!r}. After a failure we would have to stop."
+            )
+            self._tell(Event(kind="warning", message=message))
+
+    def _unmatched(self, contents: Listing) -> list[str]:
+        since = contents.marker.since if contents.marker else None
+        if since is None or any(map(self._matches, contents.files)):
+            return []
+        gained = (path for path, (_, written) in contents.files.items() if written / 1e9 > since)
+        return lookalikes.unmatched(self._folder.settings, gained)
+
+    def _matches(self, path: str) -> bool:
+        return bool(self._checkpoint.fullmatch(path.split("/")[0]))
