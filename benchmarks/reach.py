@@ -25,7 +25,7 @@ async def cached_preflight(folder: Path, config: str, names: list[str]) -> None:
     """A folder stands in for Prefect's result storage."""
     from prefect_horovod import Checks, Job, SSHSettings, provision
     from prefect_horovod.preflight import Passed, run_preflight
-    from prefect_horovod.remote.pool import Fleet
+    from prefect_horovod.remote.pool import ConnectionPool
 
     was_filled = any(folder.iterdir())
 
@@ -36,8 +36,8 @@ async def cached_preflight(folder: Path, config: str, names: list[str]) -> None:
         return Passed.model_validate_json((folder / key).read_text())
 
     hosts = await provision(",".join(names), ssh=SSHSettings(config_file=config))
-    async with Fleet(hosts.ssh) as fleet:
-        report = await run_preflight(fleet, hosts, Job(["python3"]), Checks(skip=["collective"]), cache=cache)
+    async with ConnectionPool(hosts.ssh) as pool:
+        report = await run_preflight(pool, hosts, Job(["python3"]), Checks(skip=["collective"]), cache=cache)
     assert report.ok, report.cause
 
 

@@ -40,10 +40,10 @@ class World:
         return b"".join(b"[step %d] mlm_loss=%.3f\n" % (n, 2 + 5 / n) for n in range(1, self.step + 1))
 
 
-class SimulatedLink:
-    """Stands in for `Link`. A host's name is n1, n2 and so on."""
+class SimulatedConnection:
+    """Stands in for `AgentConnection`. A host's name is n1, n2 and so on."""
 
-    is_up, connections, ping_every, launch_files = True, 1, 5.0, b""
+    is_up, logins, ping_every, launch_files = True, 1, 5.0, b""
 
     def __init__(self, world: World, host: Host) -> None:
         self.host, self.name, self._world = host, host.name, world

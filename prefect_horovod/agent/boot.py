@@ -10,7 +10,7 @@ PACKAGE = "prefect_horovod_agent"
 GREETING = b"prefect-horovod agent on "
 
 
-def dialect() -> bytes:
+def bytecode_tag() -> bytes:
     """Two interpreters with the same dialect can run each other's bytecode."""
     return f"{sys.implementation.cache_tag}-{sys.version_info.releaselevel}".encode()
 
@@ -21,7 +21,8 @@ class MemoryImporter:
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Optional[ModuleSpec]:
         loader: Any = self
-        return ModuleSpec(name, loader, is_package=name == PACKAGE) if name in self._modules else None
+        is_package = any(other.startswith(name + ".") for other in self._modules)
+        return ModuleSpec(name, loader, is_package=is_package) if name in self._modules else None
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
@@ -32,11 +33,11 @@ class MemoryImporter:
 
 
 def main() -> None:
-    sys.stdout.buffer.write(b"\n" + GREETING + dialect() + b"\n")
+    sys.stdout.buffer.write(b"\n" + GREETING + bytecode_tag() + b"\n")
     sys.stdout.buffer.flush()
     size = int(sys.stdin.buffer.readline())
     sys.meta_path.insert(0, MemoryImporter(marshal.loads(sys.stdin.buffer.read(size))))
-    __import__(PACKAGE + ".session", fromlist=["serve"]).serve()
+    __import__(PACKAGE + ".server.session", fromlist=["serve"]).serve()
 
 
 if __name__ == "__main__":

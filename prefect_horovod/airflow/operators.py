@@ -21,13 +21,13 @@ from prefect_horovod.model.job import Job
 from prefect_horovod.model.result import Result
 from prefect_horovod.model.run_folder import RunFolder
 from prefect_horovod.preflight import Checks, Report
-from prefect_horovod.remote.pool import Fleet
-from prefect_horovod.remote.session import Crew
-from prefect_horovod.report.narrator import Narrator
+from prefect_horovod.remote.pool import ConnectionPool
+from prefect_horovod.remote.session import JobSession
+from prefect_horovod.report.log_observer import LogObserver
 from prefect_horovod.report.tails import culprits, tail
 from prefect_horovod.run import Policy, run_job
-from prefect_horovod.run.host_pool import Roster
-from prefect_horovod.run.preflight import clear_hosts
+from prefect_horovod.run.host_pool import HostPool
+from prefect_horovod.run.preflight import prepare_hosts
 from prefect_horovod.run.quarantine import QuarantineFolder
 
 __all__ = ["HorovodLaunchOperator", "HorovodPreflightOperator"]
@@ -156,11 +156,11 @@ class HorovodPreflightOperator(_HorovodOperator):
         return summary
 
     async def _check(self, allocation: Allocation, job: Job, checks: Checks, key: str) -> Report:
-        async with Fleet(allocation.ssh) as fleet:
-            crew = Crew(fleet, job, key, f"the Airflow task {self.task_id}", allocation.ends_at)
-            with Narrator(self.log.log) as narrator:
-                return await clear_hosts(
-                    crew, Roster(crew, allocation, checks, QuarantineFolder(), narrator.event)
+        async with ConnectionPool(allocation.ssh) as pool:
+            session = JobSession(pool, job, key, f"the Airflow task {self.task_id}", allocation.ends_at)
+            with LogObserver(self.log.log) as narrator:
+                return await prepare_hosts(
+                    session, HostPool(session, allocation, checks, QuarantineFolder(), narrator.event)
                 )
 
 
@@ -192,7 +192,7 @@ class HorovodLaunchOperator(_HorovodOperator):
             return _summary(earlier)
         try:
             allocation = self._provision()
-            with Narrator(self.log.log) as narrator:
+            with LogObserver(self.log.log) as narrator:
                 training = run_job(
                     allocation,
                     job,

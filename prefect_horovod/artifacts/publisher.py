@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 from prefect.settings import get_current_settings
 
 from prefect_horovod.artifacts import views
-from prefect_horovod.artifacts.courier import Artifact, Courier
-from prefect_horovod.artifacts.place import Place, logger, start_thread
+from prefect_horovod.artifacts.api_sender import ApiSender, Artifact
+from prefect_horovod.artifacts.context import RunContext, logger, start_thread
 from prefect_horovod.artifacts.storage import LogArchive, LogStorage
 from prefect_horovod.model.events import Event, Observer
 from prefect_horovod.model.result import Attempt, Result
 from prefect_horovod.model.run_folder import RunFolder
 from prefect_horovod.preflight import Report
-from prefect_horovod.report.digest import Digest
+from prefect_horovod.report.output_filter import OutputFilter
 from prefect_horovod.report.text import one_line
 
 _TICK = 0.5
@@ -51,13 +51,13 @@ class Publisher(Observer):
 
     def __init__(self, job_name: str, folder: RunFolder, log_storage: LogStorage | None = None) -> None:
         self._name, self._folder = job_name, folder
-        self._place = Place.here()
+        self._place = RunContext.here()
         self._logs_go_to_api = get_current_settings().logging.to_api.enabled
-        self._courier = Courier(self._place)
+        self._courier = ApiSender(self._place)
         self._archive = LogArchive(job_name, folder, log_storage, self._courier.put) if log_storage else None
-        self._digest = Digest()
+        self._digest = OutputFilter()
         self._digests = deque([(self._place, self._digest)])
-        self._events: deque[tuple[Place, Event]] = deque()
+        self._events: deque[tuple[RunContext, Event]] = deque()
         self._snapshot: _Snapshot | None = None
         self._closing = threading.Event()
         # The rest is the thread's alone.
@@ -71,7 +71,7 @@ class Publisher(Observer):
 
     def follow_task_run(self) -> None:
         """From now on, log to the task run that calls this."""
-        self._place = Place.here()
+        self._place = RunContext.here()
         self._start_digest()
 
     def output(self, rank: int, data: bytes) -> None:
@@ -103,7 +103,7 @@ class Publisher(Observer):
 
     def _start_digest(self) -> None:
         # An attempt's unfinished last line must not run into the next one's first.
-        self._digest = Digest()
+        self._digest = OutputFilter()
         self._digests.append((self._place, self._digest))
 
     def _run(self) -> None:
@@ -125,7 +125,7 @@ class Publisher(Observer):
         has_ended = any(event.log_level == logging.ERROR for _, event in list(self._events))
         self._log_digest(*self._digests[0], final=final or has_ended)
 
-    def _log_digest(self, place: Place, digest: Digest, final: bool) -> None:
+    def _log_digest(self, place: RunContext, digest: OutputFilter, final: bool) -> None:
         for level, text in digest.take(time.monotonic(), final=final):
             self._log(place, level, text)
 
@@ -135,7 +135,7 @@ class Publisher(Observer):
             self._log(place, event.log_level, one_line(event.message, 2000))
             self._courier.emit(place.event(event, self._name))
 
-    def _log(self, place: Place, level: int, text: str) -> None:
+    def _log(self, place: RunContext, level: int, text: str) -> None:
         if not place.logger.isEnabledFor(level):
             return
         place.logger.log(level, "%s", text, extra={"send_to_api": False})
@@ -193,8 +193,8 @@ def publish_preflight(job_name: str, report: Report) -> None:
     """Waits a few seconds at most. If the API is away, the artifact follows when it is back."""
     with _harmless():
         artifact = views.preflight_artifact(job_name, report)
-        place = Place.here()
-        courier = Courier(place)
+        place = RunContext.here()
+        courier = ApiSender(place)
         courier.put(artifact)
         if report.cause:
             courier.emit(place.event(Event.of_failed_preflight(report.cause), job_name))

@@ -12,8 +12,8 @@ from urllib.parse import quote, urlsplit
 from prefect.blocks.core import Block
 from prefect.results import resolve_result_storage
 
-from prefect_horovod.artifacts.courier import Artifact
-from prefect_horovod.artifacts.place import start_thread
+from prefect_horovod.artifacts.api_sender import Artifact
+from prefect_horovod.artifacts.context import start_thread
 from prefect_horovod.artifacts.views import paged, subject
 from prefect_horovod.model.result import Attempt, Result
 from prefect_horovod.model.run_folder import RunFolder
@@ -36,7 +36,7 @@ class LogArchive:
         self._storage: Any = storage
         self._work: queue.SimpleQueue[tuple[Result, list[Attempt]] | None] = queue.SimpleQueue()
         self._waiting: dict[str, None] = {}
-        self._links: dict[str, str] = {}
+        self._connections: dict[str, str] = {}
         self._problem: str | None = None
         self._subject = ""
         self._thread = start_thread(self._run, "archive")
@@ -78,10 +78,10 @@ class LogArchive:
                     result.model_dump_json(indent=1).encode() if file == "result.json" else self._read(file)
                 )
                 if content:
-                    self._links[file] = self._write(f"{result.key}/{start}/{file}", content)
+                    self._connections[file] = self._write(f"{result.key}/{start}/{file}", content)
             except Exception as error:
                 self._problem = f"{type(error).__name__}: {error}"
-                if (failures := failures + 1) == _MOST_FAILURES_IN_A_ROW or not self._links:
+                if (failures := failures + 1) == _MOST_FAILURES_IN_A_ROW or not self._connections:
                     return
             else:
                 del self._waiting[file]
@@ -112,8 +112,10 @@ class LogArchive:
 
     def _publish(self) -> None:
         shortfall = self._shortfall()
-        about = escaped(shortfall or f"Links to {counted(len(self._links), 'whole file')} in storage.", 400)
-        lines = [f"- {_link(file, location)}" for file, location in list(self._links.items())]
+        about = escaped(
+            shortfall or f"Links to {counted(len(self._connections), 'whole file')} in storage.", 400
+        )
+        lines = [f"- {_link(file, location)}" for file, location in list(self._connections.items())]
         texts = [paragraphs("## Whole logs", about, "\n".join(page)) for page in [*pages(lines)] or [[]]]
         for artifact in paged(f"{self._name}-log-files", "markdown", texts, about, self._subject):
             self._put(artifact)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, Literal
 
-from prefect_horovod.artifacts.courier import Artifact
+from prefect_horovod.artifacts.api_sender import Artifact
 from prefect_horovod.model.result import Attempt, Result
 from prefect_horovod.model.run_folder import RunFolder
 from prefect_horovod.preflight import Report

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from prefect_horovod.agent.checkpoints import OWN_STALE_AFTER
+from prefect_horovod.agent.server.checkpoints import OWN_STALE_AFTER
 from prefect_horovod.checkpoints.layout import Saved, entries_pattern, find_checkpoints
 from prefect_horovod.launch.plan import Plan
 from prefect_horovod.model.base import Record
@@ -14,8 +14,8 @@ from prefect_horovod.model.cause import Cause
 from prefect_horovod.model.checkpoints import Checkpoints
 from prefect_horovod.model.errors import Failure
 from prefect_horovod.remote.connection import CALL_TIMEOUT
-from prefect_horovod.remote.errors import Refused
-from prefect_horovod.remote.session import Crew, Post
+from prefect_horovod.remote.errors import AgentError
+from prefect_horovod.remote.session import HostSession, JobSession
 from prefect_horovod.ssh.errors import RemoteError
 
 _TOUCH_EVERY_SECONDS = 10
@@ -51,44 +51,44 @@ class View(Record):
 class CheckpointFolder:
     """Its requests raise RemoteError."""
 
-    def __init__(self, crew: Crew, settings: Checkpoints) -> None:
+    def __init__(self, session: JobSession, settings: Checkpoints) -> None:
         self.settings = settings
-        self._crew = crew
-        self._post: Post | None = None  # Of the last host on which we saw our marker.
+        self._session = session
+        self._host_session: HostSession | None = None  # Of the last host on which we saw our marker.
         self._touched: tuple[int, float] | None = None  # The marker's time, and since when only we set it.
         self.quiet_for = 0.0
         """For how many seconds we have seen no host show, through the marker, that it runs the job."""
 
     async def checkpoints(
-        self, post: Post, plan: Plan, deadline: float = CALL_TIMEOUT
+        self, host_session: HostSession, plan: Plan, deadline: float = CALL_TIMEOUT
     ) -> tuple[list[Saved], Listing]:
         entries = entries_pattern(self.settings)
-        listing = Listing.model_validate(await self._call(post, "listing", deadline, entries=entries))
-        if listing.marker and listing.marker.key == self._crew.key:
-            self._post = post
+        listing = Listing.model_validate(await self._call(host_session, "listing", deadline, entries=entries))
+        if listing.marker and listing.marker.key == self._session.key:
+            self._host_session = host_session
         ranks, local_ranks = plan.size, len(plan.hosts[0].ranks)
         return find_checkpoints(self.settings, listing.root, listing.files, ranks, local_ranks), listing
 
-    async def contents(self, post: Post, deadline: float = CALL_TIMEOUT) -> Listing:
-        return Listing.model_validate(await self._call(post, "contents", deadline))
+    async def contents(self, host_session: HostSession, deadline: float = CALL_TIMEOUT) -> Listing:
+        return Listing.model_validate(await self._call(host_session, "contents", deadline))
 
-    async def examine(self, post: Post, saved: Saved, read: bool) -> View:
-        return View.model_validate(await self._call(post, "examine", names=saved.names, read=read))
+    async def examine(self, host_session: HostSession, saved: Saved, read: bool) -> View:
+        return View.model_validate(await self._call(host_session, "examine", names=saved.names, read=read))
 
-    async def hold(self, post: Post, given_up: Sequence[str]) -> None:
+    async def hold(self, host_session: HostSession, given_up: Sequence[str]) -> None:
         """Mark it as this job's, and tell the launches `given_up` to write no more. Raises Failure too."""
         mark: dict[str, Any] = {
-            "label": self._crew.label,
+            "label": self._session.label,
             "pattern": self.settings.pattern,
             "given_up": given_up,
         }
         until = time.monotonic() + OWN_STALE_AFTER + 2
         while True:
             try:
-                await self._call(post, "hold", **mark)
-                self._post = post
+                await self._call(host_session, "hold", **mark)
+                self._host_session = host_session
                 return
-            except Refused as refusal:
+            except AgentError as refusal:
                 if refusal.kind not in ("busy", "held"):
                     raise
                 if refusal.kind == "busy" or time.monotonic() >= until:
@@ -100,29 +100,31 @@ class CheckpointFolder:
                     raise Failure(Cause(category="placement", summary=summary, fix=fix)) from None
             await asyncio.sleep(1)
 
-    async def keep_holding(self, posts: Callable[[], Sequence[Post]]) -> NoReturn:
+    async def keep_holding(self, host_sessions: Callable[[], Sequence[HostSession]]) -> NoReturn:
         """Between attempts. During one, the hosts do so."""
         self._touched, self.quiet_for = None, 0
         while True:
             await asyncio.sleep(_TOUCH_EVERY_SECONDS if self._touched else 1)
-            for post in posts()[:2]:
+            for host_session in host_sessions()[:2]:
                 with suppress(RemoteError):
-                    if times := await self._call(post, "touch"):
-                        self._post = post
+                    if times := await self._call(host_session, "touch"):
+                        self._host_session = host_session
                         self._note_touch(*times)
                         break
 
     async def release(self, launches: Sequence[str]) -> None:
-        if self._post:
+        if self._host_session:
             with suppress(RemoteError):
-                await self._call(self._post, "release", 3, launches=launches)
+                await self._call(self._host_session, "release", 3, launches=launches)
 
     def _note_touch(self, before: int, after: int) -> None:
         now = time.monotonic()
         since = self._touched[1] if self._touched and self._touched[0] == before else now
         self._touched, self.quiet_for = (after, since), now - since
 
-    async def _call(self, post: Post, function: str, deadline: float = CALL_TIMEOUT, **arguments: Any) -> Any:
-        return await post.call_within(
+    async def _call(
+        self, host_session: HostSession, function: str, deadline: float = CALL_TIMEOUT, **arguments: Any
+    ) -> Any:
+        return await host_session.call_within(
             deadline, f"checkpoints.{function}", folder=self.settings.folder, **arguments
         )

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from prefect_horovod.agent.checkpoints import FENCE_LOOK_SECONDS
+from prefect_horovod.agent.server.checkpoints import FENCE_LOOK_SECONDS
 from prefect_horovod.checkpoints import lookalikes
 from prefect_horovod.checkpoints.folder import CheckpointFolder, Listing
 from prefect_horovod.checkpoints.layout import Saved
@@ -15,7 +15,7 @@ from prefect_horovod.model.events import Event
 from prefect_horovod.model.result import Attempt, launch_id
 from prefect_horovod.remote.failures import cause_of
 from prefect_horovod.remote.pool import ask_all
-from prefect_horovod.remote.session import Post
+from prefect_horovod.remote.session import HostSession
 from prefect_horovod.ssh.errors import RemoteError
 
 _AFTERWARDS_TIMEOUT = 10
@@ -35,69 +35,76 @@ class AlreadyFinished(Exception):
 
 class Resumer:
     def __init__(
-        self, folder: CheckpointFolder, key: str, fallbacks: int, tell: Callable[[Event], None]
+        self, folder: CheckpointFolder, key: str, fallbacks: int, emit: Callable[[Event], None]
     ) -> None:
         self.folder = folder
-        self._key, self._settings, self._fallbacks, self._tell = key, folder.settings, fallbacks, tell
+        self._key, self._settings, self._fallbacks, self._emit = key, folder.settings, fallbacks, emit
 
-    async def choose(self, posts: Sequence[Post], plan: Plan, attempts: Sequence[Attempt]) -> Saved | None:
+    async def choose(
+        self, host_sessions: Sequence[HostSession], plan: Plan, attempts: Sequence[Attempt]
+    ) -> Saved | None:
         """Hold the folder, and give the checkpoint to load, or None to start anew.
 
         Raises Failure or AlreadyFinished.
         """
         try:
-            return await self._choose(posts, plan, [attempt for attempt in attempts if attempt.ranks])
+            return await self._choose(host_sessions, plan, [attempt for attempt in attempts if attempt.ranks])
         except RemoteError as error:
-            raise Failure(cause_of(error, [posts[0].name])) from None
+            raise Failure(cause_of(error, [host_sessions[0].name])) from None
 
     async def look_afterwards(
-        self, posts: Sequence[Post], plan: Plan, attempts: Sequence[Attempt]
+        self, host_sessions: Sequence[HostSession], plan: Plan, attempts: Sequence[Attempt]
     ) -> tuple[int | None, bool]:
         """The newest good step, and whether the marker says that the last of `attempts` has finished."""
-        for post in posts[:2]:
+        for host_session in host_sessions[:2]:
             with suppress(RemoteError):
-                found, listing = await self.folder.checkpoints(post, plan, _AFTERWARDS_TIMEOUT)
+                found, listing = await self.folder.checkpoints(host_session, plan, _AFTERWARDS_TIMEOUT)
                 if found or listing.marker:
-                    newest, _ = await self._newest_good(post, found, attempts)
+                    newest, _ = await self._newest_good(host_session, found, attempts)
                     return newest.step if newest else None, _says_finished(listing, attempts[-1])
         return None, False
 
-    async def _choose(self, posts: Sequence[Post], plan: Plan, launched: Sequence[Attempt]) -> Saved | None:
-        post, last = posts[0], launched[-1] if launched else None
-        found, listing = await self.folder.checkpoints(post, plan)
+    async def _choose(
+        self, host_sessions: Sequence[HostSession], plan: Plan, launched: Sequence[Attempt]
+    ) -> Saved | None:
+        host_session, last = host_sessions[0], launched[-1] if launched else None
+        found, listing = await self.folder.checkpoints(host_session, plan)
         if last and not found and not listing.marker:
-            await self._refuse_if_unseen(posts, plan, listing, last)
+            await self._refuse_if_unseen(host_sessions, plan, listing, last)
         if last and last.saved_step not in (None, *(saved.step for saved in found)):
-            await self._refuse_if_only_others_see(posts, plan, last.saved_step)
+            await self._refuse_if_only_others_see(host_sessions, plan, last.saved_step)
         self._refuse_anothers(found, listing, launched)
-        chosen, passed_over = await self._newest_good(post, found, launched)
+        chosen, passed_over = await self._newest_good(host_session, found, launched)
         if last and last.saved_step is None and chosen:
             last.saved_step = chosen.step  # No host could tell us when it ended.
         if last and _says_finished(listing, last) and last.cause and last.cause.category not in _KNEW_ITS_END:
             raise AlreadyFinished
-        await self.folder.hold(post, [launch_id(attempt.started_at) for attempt in launched])
+        await self.folder.hold(host_session, [launch_id(attempt.started_at) for attempt in launched])
         if last and last.unstopped:  # Its ranks may still reach the folder, and must first read of their end.
             await asyncio.sleep(2 * FENCE_LOOK_SECONDS)
-            found, _ = await self.folder.checkpoints(post, plan)
-            chosen, passed_over = await self._newest_good(post, found, launched)
+            found, _ = await self.folder.checkpoints(host_session, plan)
+            chosen, passed_over = await self._newest_good(host_session, found, launched)
         self._refuse_many_lacking(list(passed_over), listing.root)
         if chosen is None:
-            self._allow_starting_anew(found, await self.folder.contents(post), launched)
+            self._allow_starting_anew(found, await self.folder.contents(host_session), launched)
         for saved, why in passed_over.items():
             self._warn(f"Passing over the checkpoint of step {saved.step}: {why}.")
         return chosen
 
     async def _newest_good(
-        self, post: Post, found: list[Saved], attempts: Sequence[Attempt]
+        self, host_session: HostSession, found: list[Saved], attempts: Sequence[Attempt]
     ) -> tuple[Saved | None, dict[Saved, str]]:
         """And why each newer one is passed over. One that is only small is tried, unless it is cut short."""
-        damaged = {(each.resumed_from, each.resumed_stamp) for each in condemned(attempts, self._fallbacks)}
+        damaged = {
+            (each.resumed_from, each.resumed_stamp) for each in damaged_attempts(attempts, self._fallbacks)
+        }
         passed_over = {}
         for saved in found:
             if (saved.step, saved.stamp) in damaged:
                 passed_over[saved] = "it is damaged, and didn't load"
             elif not saved.flaw or (
-                saved.is_only_small and (await self.folder.examine(post, saved, read=True)).whole is not False
+                saved.is_only_small
+                and (await self.folder.examine(host_session, saved, read=True)).whole is not False
             ):
                 return saved, passed_over
             else:
@@ -105,23 +112,29 @@ class Resumer:
         return None, passed_over
 
     async def _refuse_if_unseen(
-        self, posts: Sequence[Post], plan: Plan, listing: Listing, last: Attempt
+        self, host_sessions: Sequence[HostSession], plan: Plan, listing: Listing, last: Attempt
     ) -> None:
         """We left a marker there. A script may have deleted it, but a host that is new may lack the mount."""
-        seen = await self._seen_by_others(posts, plan)
-        is_new = posts[0].name != last.hosts[0] or (last.cause and last.cause.category == "host_lost")
+        seen = await self._seen_by_others(host_sessions, plan)
+        is_new = host_sessions[0].name != last.hosts[0] or (last.cause and last.cause.category == "host_lost")
         if is_new or any(found or other.marker for found, other in seen):
-            raise FolderUnseen(unseen_cause([posts[0].name], f"the checkpoint folder {listing.root}"))
+            raise FolderUnseen(unseen_cause([host_sessions[0].name], f"the checkpoint folder {listing.root}"))
 
-    async def _refuse_if_only_others_see(self, posts: Sequence[Post], plan: Plan, step: int | None) -> None:
+    async def _refuse_if_only_others_see(
+        self, host_sessions: Sequence[HostSession], plan: Plan, step: int | None
+    ) -> None:
         """The user may have removed that checkpoint. Or this host has an old view, or a folder of its own."""
-        seen = await self._seen_by_others(posts, plan)
+        seen = await self._seen_by_others(host_sessions, plan)
         if any(saved.step == step for found, _ in seen for saved in found):
-            raise FolderUnseen(unseen_cause([posts[0].name], f"the checkpoint of step {step}"))
+            raise FolderUnseen(unseen_cause([host_sessions[0].name], f"the checkpoint of step {step}"))
 
-    async def _seen_by_others(self, posts: Sequence[Post], plan: Plan) -> list[tuple[list[Saved], Listing]]:
+    async def _seen_by_others(
+        self, host_sessions: Sequence[HostSession], plan: Plan
+    ) -> list[tuple[list[Saved], Listing]]:
         """The folder from the two hosts after the first, as far as they answer."""
-        seen = await ask_all(posts[1:3], lambda post: self.folder.checkpoints(post, plan))
+        seen = await ask_all(
+            host_sessions[1:3], lambda host_session: self.folder.checkpoints(host_session, plan)
+        )
         return list(seen.values.values())
 
     def _refuse_anothers(self, found: list[Saved], listing: Listing, launched: Sequence[Attempt]) -> None:
@@ -176,7 +189,7 @@ class Resumer:
         ]
 
     def _warn(self, message: str) -> None:
-        self._tell(Event(kind="warning", message=message))
+        self._emit(Event(kind="warning", message=message))
 
 
 def unseen_cause(hosts: list[str], what: str, evidence: Sequence[str] = ()) -> Cause:
@@ -206,7 +219,7 @@ def _failure(category: Category, summary: str, fix: str) -> Failure:
     return Failure(Cause(category=category, summary=summary, fix=fix))
 
 
-def condemned(attempts: Sequence[Attempt], fallbacks: int) -> list[Attempt]:
+def damaged_attempts(attempts: Sequence[Attempt], fallbacks: int) -> list[Attempt]:
     """Those whose checkpoints are passed over as damaged. Saving the same steps again allows no more."""
     found, in_a_row = [], 0
     for attempt, gained in zip(attempts, gains(attempts), strict=True):

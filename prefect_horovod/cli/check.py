@@ -9,14 +9,14 @@ from contextlib import contextmanager
 import click
 
 from prefect_horovod.cli import FAILED
-from prefect_horovod.cli.where import COMMAND_FOLLOWS, Where, where_options
+from prefect_horovod.cli.options import COMMAND_FOLLOWS, JobOptions, where_options
 from prefect_horovod.hosts import Allocation
 from prefect_horovod.model.cause import Finding
 from prefect_horovod.model.errors import Failure
 from prefect_horovod.model.job import Job
 from prefect_horovod.preflight import Checks, OnProgress, Report, run_preflight
 from prefect_horovod.preflight.findings import from_cause
-from prefect_horovod.remote.pool import Fleet, ask_all
+from prefect_horovod.remote.pool import ConnectionPool, ask_all
 
 
 @click.command(context_settings=COMMAND_FOLLOWS)
@@ -24,7 +24,7 @@ from prefect_horovod.remote.pool import Fleet, ask_all
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
 @click.pass_context
-def check(context: click.Context, where: Where, as_json: bool, command: Sequence[str]) -> None:
+def check(context: click.Context, where: JobOptions, as_json: bool, command: Sequence[str]) -> None:
     """Find what would hang or fail COMMAND on these hosts, without running it.
 
     Without a COMMAND, it checks the python3 on the ranks' PATH.
@@ -41,28 +41,28 @@ def check(context: click.Context, where: Where, as_json: bool, command: Sequence
     context.exit(0 if report.ok else FAILED)
 
 
-async def _check(where: Where, job: Job, checks: Checks, on_progress: OnProgress | None) -> Report:
+async def _check(where: JobOptions, job: Job, checks: Checks, on_progress: OnProgress | None) -> Report:
     try:
         allocation = await where.allocation()
     except Failure as failure:
         return Report(findings=[from_cause("hosts", failure.cause)])
-    async with Fleet(allocation.ssh) as fleet:
-        problems = await _upload(fleet, allocation, job) if job.upload else []
-        report = await run_preflight(fleet, allocation, job, checks, on_progress=on_progress)
+    async with ConnectionPool(allocation.ssh) as pool:
+        problems = await _upload(pool, allocation, job) if job.upload else []
+        report = await run_preflight(pool, allocation, job, checks, on_progress=on_progress)
     report.findings[:0] = problems
     return report
 
 
-async def _upload(fleet: Fleet, allocation: Allocation, job: Job) -> list[Finding]:
+async def _upload(pool: ConnectionPool, allocation: Allocation, job: Job) -> list[Finding]:
     """Not while another job runs, whose code it might change. Preflight reports that, and failed log-ins."""
     from prefect_horovod.remote.upload import upload
 
-    links = list((await fleet.connect(allocation.hosts)).values.values())
-    jobs = (await ask_all(links, lambda link: link.call("custody.jobs"))).values
+    connections = list((await pool.connect(allocation.hosts)).values.values())
+    jobs = (await ask_all(connections, lambda connection: connection.call("custody.jobs"))).values
     if not job.share_hosts and any(other["live"] for own in jobs.values() for other in own):
         return []
     try:
-        await upload(links, job)
+        await upload(connections, job)
     except Failure as failure:
         return [from_cause("upload", failure.cause)]
     return []

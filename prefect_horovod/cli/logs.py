@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 import click
 
-from prefect_horovod.agent.capped_log import CappedLog
+from prefect_horovod.agent.runtime.capped_log import CappedLog
 from prefect_horovod.model.errors import BadInput
 from prefect_horovod.model.result import Attempt
 from prefect_horovod.model.run_folder import RunFolder

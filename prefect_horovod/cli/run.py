@@ -10,8 +10,8 @@ import click
 from rich.console import Console
 
 from prefect_horovod.cli import CANCELLED, FAILED
+from prefect_horovod.cli.options import COMMAND_FOLLOWS, JobOptions, where_options
 from prefect_horovod.cli.supervision import policy_and_settings, supervision_options
-from prefect_horovod.cli.where import COMMAND_FOLLOWS, Where, where_options
 from prefect_horovod.hosts import Allocation
 from prefect_horovod.launch.dry_run import describe_launch
 from prefect_horovod.launch.mpi.options import parse_options
@@ -20,11 +20,11 @@ from prefect_horovod.model.job import Job
 from prefect_horovod.model.result import Result
 from prefect_horovod.model.run_folder import RunFolder
 from prefect_horovod.preflight import Checks
-from prefect_horovod.remote.pool import Fleet
+from prefect_horovod.remote.pool import ConnectionPool
 from prefect_horovod.report.terminal import print_result
 from prefect_horovod.run import Policy
 from prefect_horovod.run.api import new_key
-from prefect_horovod.run.recorder import Ledger
+from prefect_horovod.run.recorder import RunRecorder
 from prefect_horovod.run.stopping import stop_run
 
 _EXIT_STATUS = {"succeeded": 0, "cancelled": CANCELLED}
@@ -44,7 +44,7 @@ _EXIT_STATUS = {"succeeded": 0, "cancelled": CANCELLED}
 @supervision_options
 @click.argument("command", nargs=-1, required=True)
 def run(
-    where: Where,
+    where: JobOptions,
     command: Sequence[str],
     run_dir: str | None,
     no_preflight: bool,
@@ -69,7 +69,7 @@ def run(
     folder = (
         RunFolder.of(f"{time.strftime('%Y%m%d-%H%M%S')}-{key}") if run_dir is None else RunFolder(run_dir)
     )
-    result = _run(hosts, job, policy, None if no_preflight else checks, Ledger(folder, key, hosts, job))
+    result = _run(hosts, job, policy, None if no_preflight else checks, RunRecorder(folder, key, hosts, job))
     if as_json:
         click.echo(result.model_dump_json(indent=2))
     else:
@@ -77,9 +77,9 @@ def run(
     click.get_current_context().exit(_EXIT_STATUS.get(result.status, FAILED))
 
 
-def _run(hosts: Allocation, job: Job, policy: Policy, checks: Checks | None, ledger: Ledger) -> Result:
-    """`ledger` has the folder until the flow's `train` takes it over."""
-    folder = ledger.folder
+def _run(hosts: Allocation, job: Job, policy: Policy, checks: Checks | None, recorder: RunRecorder) -> Result:
+    """`recorder` has the folder until the flow's `train` takes it over."""
+    folder = recorder.folder
     try:
         click.echo(f"The run's folder is {folder.path}", err=True)
         from prefect_horovod.flows import run_in_a_flow
@@ -96,10 +96,10 @@ def _run(hosts: Allocation, job: Job, policy: Policy, checks: Checks | None, led
         if failure.result:
             return failure.result
     except PreflightFailed as failure:
-        ledger.fail_preflight(failure.cause, failure.result.findings if failure.result else [])
-        ledger.flush()
+        recorder.fail_preflight(failure.cause, failure.result.findings if failure.result else [])
+        recorder.flush()
     except HorovodError:
-        ledger.withdraw()
+        recorder.withdraw()
         raise
     finally:
         folder.let_go()
@@ -107,5 +107,5 @@ def _run(hosts: Allocation, job: Job, policy: Policy, checks: Checks | None, led
 
 
 async def _describe(hosts: Allocation, job: Job) -> str:
-    async with Fleet(hosts.ssh) as fleet:
-        return await describe_launch(fleet, hosts, job)
+    async with ConnectionPool(hosts.ssh) as pool:
+        return await describe_launch(pool, hosts, job)

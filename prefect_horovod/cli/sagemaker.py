@@ -8,8 +8,8 @@ from typing import Any
 import click
 from pydantic import ValidationError
 
+from prefect_horovod.cli.options import COMMAND_FOLLOWS
 from prefect_horovod.cli.supervision import policy_and_settings, supervision_options
-from prefect_horovod.cli.where import COMMAND_FOLLOWS
 from prefect_horovod.model.errors import HorovodError
 from prefect_horovod.preflight import Checks
 from prefect_horovod.sagemaker.entry import Request, run_container

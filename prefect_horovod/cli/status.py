@@ -7,12 +7,12 @@ from typing import Any
 import click
 from rich.console import Console
 
-from prefect_horovod.cli.where import Access, access_options
+from prefect_horovod.cli.options import SshOptions, access_options
 from prefect_horovod.model.errors import BadInput
 from prefect_horovod.model.folding import fold_hosts
 from prefect_horovod.model.run_folder import RunFolder
 from prefect_horovod.remote.failures import causes_of
-from prefect_horovod.remote.pool import Fleet, ask_all
+from prefect_horovod.remote.pool import ConnectionPool, ask_all
 from prefect_horovod.report.terminal import print_result
 from prefect_horovod.report.text import one_line
 
@@ -21,7 +21,7 @@ from prefect_horovod.report.text import one_line
 @access_options
 @click.option("--json", "as_json", is_flag=True, help="Print it as JSON.")
 @click.argument("run_dir", required=False)
-def status(access: Access, run_dir: str | None, as_json: bool) -> None:
+def status(access: SshOptions, run_dir: str | None, as_json: bool) -> None:
     """Show how the run in RUN_DIR stands, or with --hosts, which of your jobs are on them."""
     if access.names_hosts == (run_dir is not None):
         raise BadInput("give either a run folder or --hosts")
@@ -40,11 +40,11 @@ def status(access: Access, run_dir: str | None, as_json: bool) -> None:
         click.echo(f"Its launcher is gone, so this is what it last saw. {advice}", err=as_json)
 
 
-async def _jobs_on_hosts(access: Access) -> list[dict[str, Any]]:
+async def _jobs_on_hosts(access: SshOptions) -> list[dict[str, Any]]:
     allocation = await access.allocation()
-    async with Fleet(allocation.ssh) as fleet:
-        reached = await fleet.connect(allocation.hosts)
-        listed = await ask_all(reached.values.values(), lambda link: link.call("custody.jobs"))
+    async with ConnectionPool(allocation.ssh) as pool:
+        reached = await pool.connect(allocation.hosts)
+        listed = await ask_all(reached.values.values(), lambda connection: connection.call("custody.jobs"))
     for cause in causes_of({**reached.errors, **listed.errors}):
         click.echo(cause.summary, err=True)
     jobs: dict[str, dict[str, Any]] = {}

@@ -6,11 +6,11 @@ import re
 import click
 
 from prefect_horovod.cli import FAILED
-from prefect_horovod.cli.where import Access, access_options
+from prefect_horovod.cli.options import SshOptions, access_options
 from prefect_horovod.model.errors import BadInput
 from prefect_horovod.model.folding import fold_hosts
 from prefect_horovod.model.run_folder import RunFolder
-from prefect_horovod.remote.pool import Fleet, ask_all
+from prefect_horovod.remote.pool import ConnectionPool, ask_all
 from prefect_horovod.run.stopping import stop_run
 
 _LONGEST_GRACE = 3600
@@ -19,7 +19,7 @@ _LONGEST_GRACE = 3600
 @click.command()
 @access_options
 @click.argument("job", metavar="RUN_DIR|KEY")
-def stop(access: Access, job: str) -> None:
+def stop(access: SshOptions, job: str) -> None:
     """End the job of RUN_DIR, and collect its logs.
 
     Without its folder, give --hosts and the KEY that `status --hosts` shows.
@@ -46,20 +46,21 @@ def stop(access: Access, job: str) -> None:
         click.get_current_context().exit(FAILED)
 
 
-async def _stop_by_key(access: Access, key: str) -> list[str]:
+async def _stop_by_key(access: SshOptions, key: str) -> list[str]:
     if not re.fullmatch(r"\w[\w-]*", key):
         raise BadInput(f"{key[:80]!r} is not a job's key; `status --hosts` lists them")
     allocation = await access.allocation()
 
-    async with Fleet(allocation.ssh) as fleet:
-        reached = await fleet.connect(allocation.hosts)
-        links = reached.values
+    async with ConnectionPool(allocation.ssh) as pool:
+        reached = await pool.connect(allocation.hosts)
+        connections = reached.values
         # In two steps, since mpirun would cut a host's grace short once another's ranks are swept.
         ended = await ask_all(
-            links.values(), lambda link: link.call("stop.by_request", key=key, deadline=_LONGEST_GRACE + 30)
+            connections.values(),
+            lambda connection: connection.call("stop.by_request", key=key, deadline=_LONGEST_GRACE + 30),
         )
-        having = [links[name] for name, has_it in ended.values.items() if has_it]
-        swept = await ask_all(having, lambda link: link.call("stop.the_rest_by_request", key=key))
+        having = [connections[name] for name, has_it in ended.values.items() if has_it]
+        swept = await ask_all(having, lambda connection: connection.call("stop.the_rest_by_request", key=key))
         unconfirmed = [
             *reached.errors,
             *ended.errors,
@@ -68,5 +69,7 @@ async def _stop_by_key(access: Access, key: str) -> list[str]:
         if not unconfirmed and not having:
             raise BadInput(f"these hosts have no job {key}; `status --hosts` lists those that they have")
         if not unconfirmed:
-            await ask_all(having[:1], lambda link: link.call("checkpoints.release_planned", key=key))
+            await ask_all(
+                having[:1], lambda connection: connection.call("checkpoints.release_planned", key=key)
+            )
     return unconfirmed

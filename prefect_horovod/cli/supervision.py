@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from prefect_horovod.cli.explain import read_signs
-from prefect_horovod.cli.where import Command, given, split_words
+from prefect_horovod.cli.options import Command, given, split_words
 from prefect_horovod.model.checkpoints import Checkpoints
 from prefect_horovod.model.errors import BadInput
 from prefect_horovod.model.job import Progress

@@ -7,8 +7,8 @@ from prefect_horovod.diagnose.failures import Failures
 from prefect_horovod.diagnose.hangs import Hang, left_early
 from prefect_horovod.diagnose.ranks import blame, ended_badly, has_left, name
 from prefect_horovod.diagnose.signs.endings import CANCELLED, JOB_FAILED, RAISED
-from prefect_horovod.diagnose.signs.known import Weight
 from prefect_horovod.diagnose.signs.launch import INNER_LAUNCHER
+from prefect_horovod.diagnose.signs.signature import Weight
 from prefect_horovod.diagnose.signs.training import DIVERGED, STALLED
 from prefect_horovod.diagnose.tails import Fault, Tails
 from prefect_horovod.diagnose.tracebacks import frames_in

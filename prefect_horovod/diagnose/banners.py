@@ -2,8 +2,8 @@
 
 import re
 
-from prefect_horovod.diagnose.clues import MOST_RANKS
 from prefect_horovod.diagnose.lines import Line
+from prefect_horovod.diagnose.matches import MOST_RANKS
 
 # The first line of a message that goes on, and its last.
 _WRAPPED = {
@@ -60,7 +60,7 @@ class Banners:
         return text
 
 
-class Roster:
+class RankMap:
     """The job's ranks and their hosts, as far as the log shows them."""
 
     def __init__(self) -> None:

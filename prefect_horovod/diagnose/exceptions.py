@@ -3,13 +3,13 @@
 import re
 from collections.abc import Sequence
 
-from prefect_horovod.diagnose.clues import Clue
+from prefect_horovod.diagnose.matches import Match
 from prefect_horovod.diagnose.signs.endings import JOB_FAILED, PEER_GONE, RAISED
 from prefect_horovod.diagnose.signs.gists import gist_of
-from prefect_horovod.diagnose.signs.known import Known
 from prefect_horovod.diagnose.signs.launch import TOO_FEW_GPUS
 from prefect_horovod.diagnose.signs.network import NO_CONNECTION
 from prefect_horovod.diagnose.signs.resources import NO_THREADS
+from prefect_horovod.diagnose.signs.signature import Signature
 from prefect_horovod.diagnose.signs.training import BAD_CHECKPOINT, DIVERGED
 from prefect_horovod.diagnose.tracebacks import frames_in, in_library
 from prefect_horovod.model.stacks import Frame
@@ -54,7 +54,7 @@ _DAMAGED = re.compile(
 _INPUT = re.compile(r"dataloader|dataset|multiprocessing|__getitem__|__next__", re.IGNORECASE)
 
 
-def sign_of(traceback: Sequence[str], resumed: bool = False) -> Known:
+def sign_of(traceback: Sequence[str], resumed: bool = False) -> Signature:
     """`traceback` ends with the exception. `resumed` says that the job was told to load a checkpoint."""
     frames, said, raising = frames_in(traceback), traceback[-1], " ".join(traceback[-4:-1])
     if _NO_CONNECTION.search(said) and in_communication(traceback):
@@ -88,7 +88,7 @@ def in_web_client(traceback: Sequence[str]) -> bool:
     return any(_WEB_CLIENT.search(frame.file) for frame in frames) and not in_communication(traceback)
 
 
-def is_plain_mistake(clue: Clue) -> bool:
+def is_plain_mistake(clue: Match) -> bool:
     """An error of Python code, which no fault of a host or a peer brings about."""
     return clue.sign is RAISED and bool(_MISTAKES.fullmatch(clue.exception_type))
 

@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from prefect_horovod.diagnose import exceptions
-from prefect_horovod.diagnose.clues import Clue
+from prefect_horovod.diagnose.matches import Match
+from prefect_horovod.diagnose.prefilter import shape
 from prefect_horovod.diagnose.ranks import ended_badly, last_lines, signal_of, status_of
 from prefect_horovod.diagnose.scan import scan_text
-from prefect_horovod.diagnose.sieve import shape
 from prefect_horovod.diagnose.signals import FAULTS
 from prefect_horovod.diagnose.signs.endings import ABORTED, EXITED, JOB_FAILED, PEER_GONE, RAISED, SIGNALLED
-from prefect_horovod.diagnose.signs.known import Known, Weight
+from prefect_horovod.diagnose.signs.signature import Signature, Weight
 from prefect_horovod.diagnose.tails import Fault, Tails, heaviest_first
 from prefect_horovod.diagnose.tracebacks import START
 from prefect_horovod.model.evidence import Evidence, Raised, RankEvidence
@@ -24,7 +24,7 @@ class Failures:
     def __init__(self, evidence: Evidence, tails: Tails) -> None:
         self._evidence = evidence
         self._tails = tails
-        self._exceptions: dict[bytes, Clue] = {}
+        self._exceptions: dict[bytes, Match] = {}
         self._aborts = {c.culprit: c for c in scan_text(evidence.mpirun_log).clues if c.sign is ABORTED}
 
     def first(self) -> Fault | None:
@@ -40,7 +40,7 @@ class Failures:
         alike = [other for clue, other in endings if clue.is_like(best) and clue.weight == best.weight]
         return Fault(self._ending(rank, exact=True), sorted(alike, key=lambda other: other is not rank))
 
-    def exception(self, raised: Raised, exact: bool = False) -> Clue:
+    def exception(self, raised: Raised, exact: bool = False) -> Match:
         """Unless `exact`, the clue may quote another rank's numbers."""
         key = shape(
             f"{raised.type}{raised.message[:2000]}{raised.traceback[-2000:]}".encode(errors="replace")
@@ -49,7 +49,7 @@ class Failures:
             self._exceptions[key] = self._read_exception(raised)
         return replace(self._exceptions[key], side_thread=raised.thread is not None)
 
-    def _read_exception(self, raised: Raised) -> Clue:
+    def _read_exception(self, raised: Raised) -> Match:
         said = f"{raised.type}: {raised.message[:8000]}".removesuffix(": ")
         # MXNet's message starts with a traceback of its own.
         first_line = said.strip().splitlines()[-1 if raised.message.startswith(START) else 0]
@@ -64,14 +64,14 @@ class Failures:
         ]
         if best := max(named, key=lambda clue: clue.weight, default=None):
             sign, text = best.sign, best.text.removeprefix("Exception: ")
-            return Clue(sign, best.weight, text, captured=best.captured, lines=lines, raised=True)
+            return Match(sign, best.weight, text, captured=best.captured, lines=lines, raised=True)
         # Once training is under way, a bare EOFError is a loader's pipe, not the checkpoint.
         loading = not self._evidence.made_progress or "load" in raised.traceback
         sign = exceptions.sign_of(lines, resumed=loading and self._evidence.resumed_from is not None)
         sign = RAISED if sign is JOB_FAILED else sign  # The script ran a launcher of its own.
-        return Clue(sign, sign.weight, first_line, lines=lines, raised=True)
+        return Match(sign, sign.weight, first_line, lines=lines, raised=True)
 
-    def _ending(self, rank: RankEvidence, exact: bool = False) -> Clue:
+    def _ending(self, rank: RankEvidence, exact: bool = False) -> Match:
         if rank.raised:
             return self._raised(rank, rank.raised, exact)
         printed = self._tails.clues(rank, exact)
@@ -84,7 +84,7 @@ class Failures:
             return self._gave_up(rank, printed)
         return _killed(rank, printed)
 
-    def _raised(self, rank: RankEvidence, raised: Raised, exact: bool) -> Clue:
+    def _raised(self, rank: RankEvidence, raised: Raised, exact: bool) -> Match:
         clue = self.exception(raised, exact)
         # A library often prints the reason, and then raises something vague.
         vague = clue.weight <= Weight.OWN and not exceptions.is_plain_mistake(clue)
@@ -95,7 +95,7 @@ class Failures:
                 return replace(printed, lines=[printed.text, *clue.lines])
         return clue
 
-    def _gave_up(self, rank: RankEvidence, printed: list[Clue]) -> Clue:
+    def _gave_up(self, rank: RankEvidence, printed: list[Match]) -> Match:
         """It exited or aborted by its own choice, so what it printed last is likely to be why."""
         said = [
             c for c in printed if c.weight not in (Weight.HINT, Weight.STATUS) and c.sign is not JOB_FAILED
@@ -116,7 +116,7 @@ class Failures:
         return replace(hint, weight=Weight.OWN) if hint and hint.sign.local else _bare(rank, EXITED)
 
 
-def _killed(rank: RankEvidence, printed: list[Clue]) -> Clue:
+def _killed(rank: RankEvidence, printed: list[Match]) -> Match:
     """What a rank printed last can explain a fault, but not a signal from outside."""
     signal = signal_of(rank)
     if printed and printed[0].weight >= (Weight.CAUSE if signal in FAULTS else Weight.USER):
@@ -124,13 +124,13 @@ def _killed(rank: RankEvidence, printed: list[Clue]) -> Clue:
     return _bare(rank, SIGNALLED, Weight.STATUS if signal == "SIGPIPE" else Weight.OWN)
 
 
-def _bare(rank: RankEvidence, sign: Known, weight: Weight = Weight.OWN) -> Clue:
+def _bare(rank: RankEvidence, sign: Signature, weight: Weight = Weight.OWN) -> Match:
     signal = signal_of(rank)
     ending = {"signal": signal} if signal else {"status": str(status_of(rank))}
-    return Clue(sign, weight, "", captured=ending)
+    return Match(sign, weight, "", captured=ending)
 
 
-def _precedence(clue: Clue) -> float:
+def _precedence(clue: Match) -> float:
     """A signal comes unbidden, while an exception or a status can be how a rank takes a peer's end."""
     if clue.weight != Weight.OWN:
         return clue.weight

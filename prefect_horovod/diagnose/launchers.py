@@ -6,7 +6,7 @@ from prefect_horovod.diagnose.ranks import blame, has_left, last_lines, name
 from prefect_horovod.diagnose.scan import scan_text
 from prefect_horovod.diagnose.signals import signal_fix
 from prefect_horovod.diagnose.signs.endings import FAULTED
-from prefect_horovod.diagnose.signs.known import Weight
+from prefect_horovod.diagnose.signs.signature import Weight
 from prefect_horovod.diagnose.tails import Tails, heaviest_first
 from prefect_horovod.model.cause import Category, Cause
 from prefect_horovod.model.evidence import Evidence

@@ -7,13 +7,13 @@ from typing import IO
 
 from prefect_horovod.diagnose import wording
 from prefect_horovod.diagnose.blocks import read_blocks
-from prefect_horovod.diagnose.clues import Clue
+from prefect_horovod.diagnose.matches import Match
+from prefect_horovod.diagnose.prefilter import LogPrefilter
 from prefect_horovod.diagnose.ranking import first_cause
 from prefect_horovod.diagnose.scan import Scan
-from prefect_horovod.diagnose.sieve import Sieve
 from prefect_horovod.diagnose.signs import endings
-from prefect_horovod.diagnose.signs.known import Weight
 from prefect_horovod.diagnose.signs.resources import HOST_MEMORY
+from prefect_horovod.diagnose.signs.signature import Weight
 from prefect_horovod.diagnose.signs.training import STALLED
 from prefect_horovod.diagnose.stalls import late_for_barrier
 from prefect_horovod.model.cause import Cause, Sign
@@ -33,7 +33,7 @@ def explain(log: str | os.PathLike[str] | IO[bytes], signs: Sequence[Sign] = ())
     """
     try:
         if not isinstance(log, (str, os.PathLike)):
-            return _judge(Scan(Sieve(signs).passages(read_blocks(log)), signs))
+            return _judge(Scan(LogPrefilter(signs).passages(read_blocks(log)), signs))
         with open(log, "rb") as stream:
             return explain(stream, signs)
     except TimeoutError:
@@ -59,7 +59,7 @@ def _judge(scan: Scan) -> Cause | None:
     return _stall(scan, best, standing) if best.sign is STALLED else _cause(scan, best, standing)
 
 
-def _proves_failure(scan: Scan, clue: Clue) -> bool:
+def _proves_failure(scan: Scan, clue: Match) -> bool:
     if clue.sign.final:
         return True
     if clue.weight == Weight.ECHO and scan.course.complete:
@@ -67,7 +67,7 @@ def _proves_failure(scan: Scan, clue: Clue) -> bool:
     return clue.weight != Weight.HINT and (clue.raised or scan.course.line - clue.line < _MANY_LINES)
 
 
-def _was_fatal(scan: Scan, clue: Clue, ending: Clue, blamed: set[int | None]) -> bool:
+def _was_fatal(scan: Scan, clue: Match, ending: Match, blamed: set[int | None]) -> bool:
     """Whether a fault that steps followed is, after all, the reason for an ending that names none."""
     course = scan.course
     if (
@@ -94,7 +94,7 @@ def _was_fatal(scan: Scan, clue: Clue, ending: Clue, blamed: set[int | None]) ->
     return steps <= (_BUFFERED if uncaught and not clue.side_thread else _UNDER_WAY)
 
 
-def _cause(scan: Scan, best: Clue, standing: list[Clue]) -> Cause:
+def _cause(scan: Scan, best: Match, standing: list[Match]) -> Cause:
     alike = [clue for clue in standing if clue.is_like(best) and clue.weight >= best.weight]
     if best.sign.final and best.sign.local:
         alike = [_first_report(alike) or best]
@@ -119,19 +119,19 @@ def _cause(scan: Scan, best: Clue, standing: list[Clue]) -> Cause:
     return wording.cause_from(fullest, ranks, list(dict.fromkeys(hosts)))
 
 
-def _first_report(reports: list[Clue]) -> Clue | None:
+def _first_report(reports: list[Match]) -> Match | None:
     """Each host's torchrun names its own first failure, with the time, in whatever order they exit."""
     ranked = [clue for clue in reports if "rank" in clue.captured]
     timed = [(time[1], clue) for clue in ranked if (time := _REPORTED_AT.search(clue.text))]
     return min(timed, key=lambda pair: pair[0])[1] if timed else next(iter(ranked), None)
 
 
-def _is_on_its_host(clue: Clue) -> bool:
+def _is_on_its_host(clue: Match) -> bool:
     """mpirun speaks for all hosts, but DeepSpeed and torchrun have a launcher on each."""
     return not clue.sign.final or "exits with return code" in clue.text or "failed (exitcode" in clue.text
 
 
-def _stall(scan: Scan, best: Clue, standing: list[Clue]) -> Cause:
+def _stall(scan: Scan, best: Match, standing: list[Match]) -> Cause:
     named = {rank for clue in standing if clue.sign is STALLED for rank in late_for_barrier(clue.text)}
     ranks = sorted(scan.stall.absent(scan.roster.size) or named)
     lines = list(dict.fromkeys([best.text, *scan.stall.lines]))

@@ -8,7 +8,7 @@ from functools import cache, cached_property
 from prefect_horovod.diagnose.signals import DESCRIPTIONS
 from prefect_horovod.diagnose.signs import TABLE
 from prefect_horovod.diagnose.signs.harmless import HARMLESS
-from prefect_horovod.diagnose.signs.known import Known
+from prefect_horovod.diagnose.signs.signature import Signature
 
 _LETTERS = bytes(ord(chr(b).lower()) if b < 128 and chr(b).isalpha() else 32 for b in range(256))
 _CHOICE = re.compile(r"\{((?:[^{}|]|\{[a-z]+\})*(?:\|(?:[^{}|]|\{[a-z]+\})*)+)\}")
@@ -42,7 +42,7 @@ def words_in(data: bytes) -> list[bytes]:
 
 @dataclass(eq=False)
 class Phrase:
-    sign: Known
+    sign: Signature
     text: str
     order: int
 
@@ -82,7 +82,7 @@ def spellings(phrase: str) -> Iterator[str]:
 
 
 class Index:
-    def __init__(self, signs: Iterable[Known]) -> None:
+    def __init__(self, signs: Iterable[Signature]) -> None:
         self._filed: dict[bytes, list[Phrase]] = {}
         rows = [(sign, text) for sign in signs for row in sign.rows() for text in spellings(row)]
         for order, (sign, text) in enumerate(rows):
@@ -98,7 +98,7 @@ class Index:
         text = b" ".join(words) if found else b""
         return [phrase for phrase in found if all(run in text for run in phrase.runs)]
 
-    def search(self, line: str, raised: bool = False) -> tuple[Known, dict[str, str]] | None:
+    def search(self, line: str, raised: bool = False) -> tuple[Signature, dict[str, str]] | None:
         """The heaviest sign in a line, and what its phrase captured."""
         phrases = self.possible(line.encode(errors="replace"))
         for phrase in sorted(phrases, key=lambda p: (-p.sign.weight_when(raised), p.order)):

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Sequence
 
-from prefect_horovod.diagnose.clues import Clue
 from prefect_horovod.diagnose.exceptions import in_communication, is_plain_mistake
+from prefect_horovod.diagnose.matches import Match
 from prefect_horovod.diagnose.signs import endings
-from prefect_horovod.diagnose.signs.known import Weight
 from prefect_horovod.diagnose.signs.network import LOST_HOST
+from prefect_horovod.diagnose.signs.signature import Weight
 
 _BELOW_ALL = Weight.ECHO - 0.5
 _NEVER = 2**62
@@ -18,18 +18,18 @@ _POLITE = ("SIGTERM", "SIGINT", "SIGPIPE", "SIGHUP")
 _NAN = re.compile(r"\b(?:nan|inf|infinity|finite)\b", re.IGNORECASE)
 
 
-def first_cause(clues: Sequence[Clue]) -> Clue:
+def first_cause(clues: Sequence[Match]) -> Match:
     """The heaviest, and among equals the earliest."""
-    weigh = _Scales(clues).weigh
+    weigh = _Ranker(clues).weigh
     return max(clues, key=lambda clue: (weigh(clue), -clue.first_line))
 
 
-def _earliest(clues: Sequence[Clue]) -> int:
+def _earliest(clues: Sequence[Match]) -> int:
     return min((clue.first_line for clue in clues), default=_NEVER)
 
 
-class _Scales:
-    def __init__(self, clues: Sequence[Clue]) -> None:
+class _Ranker:
+    def __init__(self, clues: Sequence[Match]) -> None:
         own = [clue for clue in clues if clue.raised and clue.weight >= Weight.OWN and not clue.side_thread]
         self._last_raised = {clue.rank: clue.first_line for clue in own}
         self._first_raised = _earliest(own)
@@ -48,7 +48,7 @@ class _Scales:
         stops = (endings.CANCELLED, endings.TIMED_OUT, LOST_HOST)
         self._stopped_at = _earliest([clue for clue in clues if clue.sign in stops])
 
-    def weigh(self, clue: Clue) -> float:
+    def weigh(self, clue: Match) -> float:
         may_follow = clue.weight <= Weight.OWN or (clue.sign.category == "ssh" and clue.steps > 0)
         if clue.first_line > self._stopped_at and may_follow and clue.sign is not LOST_HOST:
             return Weight.ECHO
@@ -74,13 +74,13 @@ class _Scales:
             return clue.weight if close or clue.sign.category == "diverged" else _BELOW_ALL
         return self._exception(clue) if clue.raised else self._printed(clue)
 
-    def _aborted_for_a_peer(self, clue: Clue) -> bool:
+    def _aborted_for_a_peer(self, clue: Match) -> bool:
         """Libraries abort on errors that they have just printed. C++ prints the error on the next line."""
         if clue.culprit is not None and clue.culprit in self._bystanders:
             return True
         return self._native_echo_at <= clue.first_line + ("terminate called" in clue.text)
 
-    def _signal(self, clue: Clue) -> float:
+    def _signal(self, clue: Match) -> float:
         if clue.signal in _POLITE:
             return Weight.STATUS - 0.5
         if self._has_root_cause and clue.sign.final and "received by PID" in clue.text:
@@ -101,12 +101,12 @@ class _Scales:
             )
         return Weight.OWN
 
-    def _status(self, clue: Clue) -> float:
+    def _status(self, clue: Match) -> float:
         if self._bystanders & {None, clue.culprit} or (self._bystanders and clue.culprit is None):
             return _BELOW_ALL
         return Weight.STATUS + (0.5 if clue.status in (126, 127) else -0.25)
 
-    def _exception(self, clue: Clue) -> float:
+    def _exception(self, clue: Match) -> float:
         if clue.sign is not endings.RAISED:
             return clue.weight
         if clue.side_thread:
@@ -118,7 +118,7 @@ class _Scales:
         # Without tags, nothing shows that it wasn't caught and printed.
         return Weight.CAUSE if is_plain_mistake(clue) and clue.rank is not None else clue.weight
 
-    def _printed(self, clue: Clue) -> float:
+    def _printed(self, clue: Match) -> float:
         if clue.weight == Weight.CAUSE and not clue.sign.final and clue.sign.category != "diverged":
             # A script that gets as far as a mistake of its own has survived what it printed before.
             survived = clue.line < self._last_mistake and clue.sign.category in ("toolchain", "gpu", "ssh")

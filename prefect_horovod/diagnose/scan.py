@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from prefect_horovod.diagnose import exceptions
-from prefect_horovod.diagnose.banners import Banners, Roster
+from prefect_horovod.diagnose.banners import Banners, RankMap
 from prefect_horovod.diagnose.blocks import plain
-from prefect_horovod.diagnose.clues import MOST_RANKS, Clue, Clues
-from prefect_horovod.diagnose.course import Course
 from prefect_horovod.diagnose.lines import Line, split_lines
+from prefect_horovod.diagnose.matches import MOST_RANKS, Clues, Match
 from prefect_horovod.diagnose.matching import harmless_lines, known_signs
-from prefect_horovod.diagnose.sieve import SIGN_TIMEOUT, Passage
+from prefect_horovod.diagnose.prefilter import SIGN_TIMEOUT, Passage
 from prefect_horovod.diagnose.signs.endings import CUT_OFF, PEER_GONE, RAISED
-from prefect_horovod.diagnose.signs.known import Known, Weight
+from prefect_horovod.diagnose.signs.signature import Signature, Weight
 from prefect_horovod.diagnose.signs.toolchain import MISSING_PACKAGE
 from prefect_horovod.diagnose.signs.training import STALLED
 from prefect_horovod.diagnose.stalls import Stall
+from prefect_horovod.diagnose.timeline import LogTimeline
 from prefect_horovod.diagnose.tracebacks import START, Traceback, is_exception, is_frame
 from prefect_horovod.model.cause import Category, Sign
 from prefect_horovod.model.patterns import UserPattern
@@ -51,15 +51,15 @@ class _Writer:
     previous: str = ""
     indented: tuple[str, ...] = ()
     """Its last lines, if they may be a traceback that has lost its start."""
-    raised: Clue | None = None
+    raised: Match | None = None
     just_raised: bool = False
     chained: bool = False
 
 
 class Scan:
     def __init__(self, passages: Iterable[Passage], signs: Sequence[Sign] = ()) -> None:
-        self.course = Course()
-        self.roster = Roster()
+        self.course = LogTimeline()
+        self.roster = RankMap()
         self.stall = Stall()
         self._users = [(UserPattern(s.pattern), _known(s.category, s.summary, s.fix)) for s in signs]
         self._kept = Clues()
@@ -70,10 +70,10 @@ class Scan:
         for passage in passages:
             self._read(passage)
         for rank, traceback in self._open.items():
-            self._keep(Clue(CUT_OFF, CUT_OFF.weight, START, rank, lines=list(traceback.lines)))
+            self._keep(Match(CUT_OFF, CUT_OFF.weight, START, rank, lines=list(traceback.lines)))
         self.clues = self._kept.in_order()
 
-    def standing(self) -> list[Clue]:
+    def standing(self) -> list[Match]:
         """The clues that no training followed."""
         return [clue for clue in self.clues if not self.course.outlived(clue)]
 
@@ -129,7 +129,7 @@ class Scan:
         if not (may_list_ranks and self.stall.take(text)):
             return False
         self._stall_at = self.course.line
-        self._keep(Clue(STALLED, Weight.STALL, text, line.rank))
+        self._keep(Match(STALLED, Weight.STALL, text, line.rank))
         return True
 
     def _take(self, line: Line, text: str, writer: _Writer) -> None:
@@ -155,17 +155,17 @@ class Scan:
             writer.raised = None
         self._keep(clue)
 
-    def _goes_on(self, raised: Clue) -> bool:
+    def _goes_on(self, raised: Match) -> bool:
         """Whether the lines that now follow an exception are the rest of its message."""
         near = self.course.line - raised.line < _NEARBY and not self.course.steps_after(raised)
         return near and bool(_LEADS_ON.search(raised.text))
 
-    def _search(self, text: str, raised: bool) -> tuple[Known, dict[str, str]] | None:
+    def _search(self, text: str, raised: bool) -> tuple[Signature, dict[str, str]] | None:
         found = (sign for pattern, sign in self._users for _ in pattern.matches(text, SIGN_TIMEOUT))
         users = next(found, None)
         return (users, {}) if users else known_signs().search(text, raised)
 
-    def _printed(self, line: Line, text: str) -> Clue | None:
+    def _printed(self, line: Line, text: str) -> Match | None:
         if not (found := self._search(text, raised=False)):
             return None
         sign, captured = found
@@ -177,7 +177,7 @@ class Scan:
                 if weight == Weight.ECHO or (weight == Weight.HINT and sign.category == "toolchain"):
                     return None
                 weight = min(weight, Weight.HINT) if sign.local else weight
-        return Clue(sign, weight, text, line.rank, line.host, captured, self._banners.around())
+        return Match(sign, weight, text, line.rank, line.host, captured, self._banners.around())
 
     def _raised(self, line: Line, text: str, writer: _Writer, traceback: Traceback | None) -> None:
         lines = [*(traceback.lines if traceback else writer.indented), text]
@@ -185,7 +185,7 @@ class Scan:
         vague = sign.weight in (Weight.HINT, Weight.STATUS) and not sign.final
         if sign is RAISED or vague or (sign is PEER_GONE and exceptions.in_web_client(lines)):
             sign, captured = exceptions.sign_of(lines), {}
-        clue = Clue(sign, sign.weight, text, line.rank, line.host, captured, lines, raised=True)
+        clue = Match(sign, sign.weight, text, line.rank, line.host, captured, lines, raised=True)
         before = traceback.line_before if traceback else ""
         clue.side_thread = bool(_SIDE_THREAD.search(before))
         earlier = writer.raised
@@ -197,7 +197,7 @@ class Scan:
             clue = _as_handled(clue)
         writer.raised, writer.just_raised, writer.chained = self._keep(clue), sign.local, False
 
-    def _chain(self, earlier: Clue, later: Clue, same_exception: bool) -> Clue:
+    def _chain(self, earlier: Match, later: Match, same_exception: bool) -> Match:
         """One exception led to another, or wraps it. Either may be the one that names the cause."""
         later.side_thread = earlier.side_thread
         if same_exception:
@@ -210,7 +210,7 @@ class Scan:
             self._kept.forget(earlier)
         return later
 
-    def _keep(self, clue: Clue) -> Clue:
+    def _keep(self, clue: Match) -> Match:
         clue.first_line = clue.line = self.course.line
         clue.steps = self.course.steps
         return self._kept.keep(clue, self.course.went_on_at)
@@ -222,14 +222,14 @@ def _is_mild(text: str) -> bool:
     return mild is not None and not _SEVERE.search(text, 0, mild.start()) and _FAILED_OPERATION not in text
 
 
-def _as_handled(clue: Clue) -> Clue:
+def _as_handled(clue: Match) -> Match:
     return replace(clue, weight=min(clue.weight, Weight.HINT))
 
 
 @lru_cache(maxsize=1024)
-def _known(category: Category, summary: str, fix: str) -> Known:
+def _known(category: Category, summary: str, fix: str) -> Signature:
     """Signs are told apart by identity, so each of a user's must stay one object from log to log."""
-    return Known(category, summary, fix, "", Weight.USER)
+    return Signature(category, summary, fix, "", Weight.USER)
 
 
 def scan_text(text: str, signs: Sequence[Sign] = ()) -> Scan:

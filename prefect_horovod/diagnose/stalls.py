@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from prefect_horovod.diagnose.clues import MOST_RANKS
+from prefect_horovod.diagnose.matches import MOST_RANKS
 
 _HEADING = "submitted to be reduced, gathered or broadcasted"
 _BY_TENSOR = re.compile(r"\[(missing|ready) ranks: ([\d, ]+)", re.IGNORECASE)

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from prefect_horovod.diagnose import wording
-from prefect_horovod.diagnose.clues import Clue
+from prefect_horovod.diagnose.matches import Match
+from prefect_horovod.diagnose.prefilter import LogPrefilter, shape
 from prefect_horovod.diagnose.ranks import Ranks, hosts_of, last_lines, name, numbers_of
 from prefect_horovod.diagnose.scan import Scan, scan_text
-from prefect_horovod.diagnose.sieve import Sieve, shape
 from prefect_horovod.diagnose.signs.endings import EXITED, SIGNALLED
-from prefect_horovod.diagnose.signs.known import Weight
+from prefect_horovod.diagnose.signs.signature import Weight
 from prefect_horovod.model.cause import Cause, Sign
 from prefect_horovod.model.evidence import RankEvidence
 
@@ -22,7 +22,7 @@ _END = 2048
 class Fault:
     """A clue, and the ranks that it is true of."""
 
-    clue: Clue
+    clue: Match
     ranks: Ranks
 
     @property
@@ -37,7 +37,7 @@ class Fault:
         return wording.cause_from(self.clue, numbers_of(self.ranks), hosts_of(self.ranks), more)
 
 
-def heaviest_first(scan: Scan) -> list[Clue]:
+def heaviest_first(scan: Scan) -> list[Match]:
     """The clues that no training followed."""
     return sorted(scan.standing(), key=lambda clue: (-clue.weight, -clue.raised, clue.first_line))
 
@@ -45,18 +45,18 @@ def heaviest_first(scan: Scan) -> list[Clue]:
 class Tails:
     def __init__(self, signs: Sequence[Sign]) -> None:
         self.signs = signs
-        self._sieve = Sieve(signs)
-        self._by_shape: dict[int, list[Clue]] = {}
+        self._sieve = LogPrefilter(signs)
+        self._by_shape: dict[int, list[Match]] = {}
         self._read = 0
 
     def scan(self, rank: RankEvidence) -> Scan:
         return scan_text(rank.log_tail, self.signs)
 
-    def clues(self, rank: RankEvidence, exact: bool = False) -> list[Clue]:
+    def clues(self, rank: RankEvidence, exact: bool = False) -> list[Match]:
         """Unless `exact`, they may quote another rank's numbers."""
         return heaviest_first(self.scan(rank)) if exact else self.clues_in(rank.log_tail)
 
-    def clues_in(self, log: str) -> list[Clue]:
+    def clues_in(self, log: str) -> list[Match]:
         tail = log.encode(errors="replace")
         lines = shape(tail).split(b"\n")
         # The first line of a long tail is cut short, at a place that depends on the numbers' lengths.
@@ -65,7 +65,7 @@ class Tails:
             self._by_shape[key] = self._read_anew(log) if self._sieve.finds_any(tail) else []
         return self._by_shape[key]
 
-    def _read_anew(self, tail: str) -> list[Clue]:
+    def _read_anew(self, tail: str) -> list[Match]:
         self._read += 1
         return heaviest_first(scan_text(tail if self._read <= _MOST_READ_WHOLE else tail[-_END:], self.signs))
 

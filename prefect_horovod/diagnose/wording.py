@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
-from prefect_horovod.diagnose.clues import Clue
+from prefect_horovod.diagnose.matches import Match
 from prefect_horovod.diagnose.signals import signal_fix
 from prefect_horovod.diagnose.signs.endings import EXITED, RAISED
-from prefect_horovod.diagnose.signs.known import Weight
+from prefect_horovod.diagnose.signs.signature import Weight
 from prefect_horovod.diagnose.signs.toolchain import MISSING_PROGRAM
 from prefect_horovod.diagnose.tracebacks import frames_in, users_frame
 from prefect_horovod.model.cause import Category, Cause
@@ -73,7 +73,7 @@ def _masked(text: str) -> str:
     return _PASSWORD_IN_URL.sub(r"\1***@", text[: 4 * LONGEST_LINE])
 
 
-def _sentence(clue: Clue) -> str:
+def _sentence(clue: Match) -> str:
     """Open MPI wraps its banners in mid-sentence."""
     if clue.raised or clue.text not in clue.lines:
         return clue.text.strip().removesuffix(":")
@@ -81,7 +81,7 @@ def _sentence(clue: Clue) -> str:
     return " ".join([clue.text, *rest]).partition(". ")[0].removesuffix(":")
 
 
-def cause_from(clue: Clue, ranks: Sequence[int], hosts: Sequence[str], more: Iterable[str] = ()) -> Cause:
+def cause_from(clue: Match, ranks: Sequence[int], hosts: Sequence[str], more: Iterable[str] = ()) -> Cause:
     """The cause that a clue names, with these culprits."""
     sign, said = clue.sign, clip(_masked(_sentence(clue)), 200)
     category, fix, subject = sign.category, sign.fix, who(ranks, hosts)

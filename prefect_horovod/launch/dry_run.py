@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from prefect_horovod.agent.masking import mask
-from prefect_horovod.agent.state import JobFolder
+from prefect_horovod.agent.runtime.masking import mask
+from prefect_horovod.agent.runtime.state import JobFolder
 from prefect_horovod.hosts import Allocation
 from prefect_horovod.launch.mpi.command import hostfile, mpirun_command
 from prefect_horovod.launch.plan import HostPlan, Plan
@@ -13,17 +13,23 @@ from prefect_horovod.launch.planner import plan_launch
 from prefect_horovod.model.folding import fold_hosts, fold_numbers
 from prefect_horovod.model.job import Job
 from prefect_horovod.remote.failures import raise_for
-from prefect_horovod.remote.pool import Fleet, ask_all
+from prefect_horovod.remote.pool import ConnectionPool, ask_all
 
 _ENVIRONMENT = "dry-run"
 
 
-async def describe_launch(fleet: Fleet, allocation: Allocation, job: Job) -> str:
+async def describe_launch(pool: ConnectionPool, allocation: Allocation, job: Job) -> str:
     """Secrets are masked. Raises Failure or BadInput where a launch would."""
-    links = list(raise_for(await fleet.connect(allocation.hosts)).values())
-    raise_for(await ask_all(links, lambda link: link.prepare_environment(_ENVIRONMENT, job)))
-    plan = await plan_launch(links, allocation, job, _ENVIRONMENT)
-    seen = raise_for(await ask_all(links, lambda link: link.call("survey.for_dry_run", name=_ENVIRONMENT)))
+    connections = list(raise_for(await pool.connect(allocation.hosts)).values())
+    raise_for(
+        await ask_all(connections, lambda connection: connection.prepare_environment(_ENVIRONMENT, job))
+    )
+    plan = await plan_launch(connections, allocation, job, _ENVIRONMENT)
+    seen = raise_for(
+        await ask_all(
+            connections, lambda connection: connection.call("survey.for_dry_run", name=_ENVIRONMENT)
+        )
+    )
     secrets = [secret.get_secret_value() for secret in job.secrets.values()]
     return mask("\n".join(_lines(plan, job, seen)) + "\n", secrets)
 

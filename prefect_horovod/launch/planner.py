@@ -17,7 +17,7 @@ from prefect_horovod.launch.variables import LIBRARY_PATH, add_variables
 from prefect_horovod.model.cause import Cause
 from prefect_horovod.model.errors import BadInput, Failure
 from prefect_horovod.model.job import Job
-from prefect_horovod.remote.connection import Link
+from prefect_horovod.remote.connection import AgentConnection
 from prefect_horovod.remote.failures import raise_for
 from prefect_horovod.remote.pool import ask_all
 
@@ -25,17 +25,21 @@ _PROBE_TIMEOUT = 2
 
 
 async def plan_launch(
-    links: Sequence[Link], allocation: Allocation, job: Job, environment: str, network: Network | None = None
+    connections: Sequence[AgentConnection],
+    allocation: Allocation,
+    job: Job,
+    environment: str,
+    network: Network | None = None,
 ) -> Plan:
-    """`links` lead to the allocation's hosts, whose agents have the job's `environment` prepared.
+    """`connections` lead to the allocation's hosts, whose agents have the job's `environment` prepared.
 
     Raises Failure or BadInput.
     """
     options = parse_options(job.mpirun_options)
     exported = dict(option.variable for option in options.values() if option.variable)
-    surveys = await _survey(links, job, environment)
-    first = surveys[links[0].name]
-    flavour = _flavour(links[0].name, job, first)
+    surveys = await _survey(connections, job, environment)
+    first = surveys[connections[0].name]
+    flavour = _flavour(connections[0].name, job, first)
     preset = _preset(flavour, surveys, options)
 
     granted = allocation.slurm.gpus if allocation.slurm else {}
@@ -55,7 +59,9 @@ async def plan_launch(
     if len(placed) == 1:
         network = {}
     elif network is None or not network.keys() >= placed.keys():
-        network = await _pick_network([link for link in links if link.name in placed], job)
+        network = await _pick_network(
+            [connection for connection in connections if connection.name in placed], job
+        )
 
     slurm = {"SLURM_JOB_ID": allocation.slurm.job_id} if allocation.slurm else {}
     plan = Plan(
@@ -80,12 +86,16 @@ async def plan_launch(
     return plan
 
 
-async def _survey(links: Sequence[Link], job: Job, environment: str) -> dict[str, Survey]:
+async def _survey(connections: Sequence[AgentConnection], job: Job, environment: str) -> dict[str, Survey]:
     read = [VISIBLE, LIBRARY_PATH, *schedulers.HARMLESS]
     answers = await ask_all(
-        links,
-        lambda link: link.call(
-            "survey.for_launch", name=environment, mpirun=job.mpirun, leads=link is links[0], read=read
+        connections,
+        lambda connection: connection.call(
+            "survey.for_launch",
+            name=environment,
+            mpirun=job.mpirun,
+            leads=connection is connections[0],
+            read=read,
         ),
     )
     return {name: Survey.model_validate(answer) for name, answer in raise_for(answers).items()}
@@ -115,17 +125,24 @@ def _preset(flavour: Flavour, surveys: Mapping[str, Survey], options: dict[str, 
     return preset
 
 
-async def _pick_network(links: Sequence[Link], job: Job) -> Network:
+async def _pick_network(connections: Sequence[AgentConnection], job: Job) -> Network:
     """Among several, the first on which every host reaches the first host."""
-    candidates = candidate_networks({link.name: link.machine for link in links}, job.interface)
+    candidates = candidate_networks(
+        {connection.name: connection.machine for connection in connections}, job.interface
+    )
     for network in candidates if len(candidates) > 1 else []:
-        if await _all_reach(links[1:], network[links[0].name].address, links[0].machine.ssh_port or 22):
+        if await _all_reach(
+            connections[1:], network[connections[0].name].address, connections[0].machine.ssh_port or 22
+        ):
             return network
     return candidates[0]
 
 
-async def _all_reach(links: Sequence[Link], address: str, port: int) -> bool:
+async def _all_reach(connections: Sequence[AgentConnection], address: str, port: int) -> bool:
     reached = await ask_all(
-        links, lambda link: link.call("machine.reaches", address=address, port=port, timeout=_PROBE_TIMEOUT)
+        connections,
+        lambda connection: connection.call(
+            "machine.reaches", address=address, port=port, timeout=_PROBE_TIMEOUT
+        ),
     )
     return all(reached.values.values())

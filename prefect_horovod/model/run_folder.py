@@ -17,14 +17,14 @@ from typing import IO, Any
 
 from pydantic import ValidationError
 
-from prefect_horovod.agent.capped_log import CappedLog
+from prefect_horovod.agent.runtime.capped_log import CappedLog
 from prefect_horovod.model.base import first_problem
 from prefect_horovod.model.errors import BadInput, Superseded
 from prefect_horovod.model.evidence import Evidence
 from prefect_horovod.model.result import FORMAT, Result
 
 # Given up when logs have filled the disk, so that the verdict can still be written.
-_BALLAST = 1 << 20
+_RESERVED_BYTES = 1 << 20
 _LARGEST_RECORD_BYTES = 512 << 20
 
 
@@ -40,7 +40,7 @@ class RunFolder:
         self._run = self.path / "run.json"
         self._launcher = self.path / "launcher"
         self._stop = self.path / "stop"
-        self._ballast = self.path / "ballast"
+        self._reserved_space = self.path / "ballast"
         self._lock: IO[bytes] | None = None
 
     @classmethod
@@ -103,7 +103,7 @@ class RunFolder:
                 fcntl.flock(self._lock, fcntl.LOCK_EX)
             draft.replace(self._launcher)
         with suppress(OSError):
-            self._ballast.write_bytes(os.urandom(_BALLAST))
+            self._reserved_space.write_bytes(os.urandom(_RESERVED_BYTES))
 
     def check_ours(self) -> None:
         with suppress(OSError):
@@ -114,7 +114,7 @@ class RunFolder:
         if self._lock:
             with suppress(OSError, Superseded):
                 self.check_ours()
-                self._ballast.unlink(missing_ok=True)
+                self._reserved_space.unlink(missing_ok=True)
             self._lock.close()
             self._lock = None
 
@@ -146,9 +146,9 @@ class RunFolder:
         with suppress(OSError):
             self._stop.unlink()
 
-    def give_up_ballast(self) -> None:
+    def free_reserved_space(self) -> None:
         with suppress(OSError):
-            self._ballast.unlink()
+            self._reserved_space.unlink()
 
     def _read(self, file: Path) -> Any:
         with self._as_bad_input("read"):

@@ -7,9 +7,9 @@ from prefect_horovod.launch.network import Network
 from prefect_horovod.model.cause import Finding
 from prefect_horovod.preflight.blame import Pair, ring
 from prefect_horovod.preflight.findings import Fault, on_each, unchecked
+from prefect_horovod.preflight.inspection import MARGIN
 from prefect_horovod.preflight.network import PortRange, listening
-from prefect_horovod.preflight.survey import MARGIN
-from prefect_horovod.remote.connection import Link
+from prefect_horovod.remote.connection import AgentConnection
 from prefect_horovod.remote.pool import ask_all
 
 _SECONDS = 0.15
@@ -47,11 +47,11 @@ def slow_hosts(speeds: Mapping[str, float]) -> list[Finding]:
 
 
 async def check_bandwidth(
-    links: Sequence[Link], network: Network, ports: PortRange
+    connections: Sequence[AgentConnection], network: Network, ports: PortRange
 ) -> tuple[list[Finding], str]:
     """The findings and a note. A slow host is measured again, since a moment's load slows any."""
     rates: dict[Pair, float] = {}
-    async with listening(links, [ports], stream=True) as listeners:
+    async with listening(connections, [ports], stream=True) as listeners:
         errors = dict(listeners.errors)
         names = list(listeners.values)
         for _ in range(_TRIES):
@@ -59,12 +59,12 @@ async def check_bandwidth(
             for start in range(0, len(pairs), len(names) or 1):
                 sources = {target: source for source, target in pairs[start : start + len(names)]}
                 answers = await ask_all(
-                    [link for link in links if link.name in sources],
-                    lambda link, of=sources: link.call(  # type: ignore[misc]
+                    [connection for connection in connections if connection.name in sources],
+                    lambda connection, of=sources: connection.call(  # type: ignore[misc]
                         "peers.measure",
                         deadline=MARGIN,
-                        address=network[of[link.name]].address,
-                        port=listeners.values[of[link.name]][0],
+                        address=network[of[connection.name]].address,
+                        port=listeners.values[of[connection.name]][0],
                         seconds=_SECONDS,
                     ),
                 )

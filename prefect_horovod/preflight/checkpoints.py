@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from prefect_horovod.model.cause import Finding
 from prefect_horovod.preflight.findings import finding, named, unchecked
-from prefect_horovod.preflight.survey import MARGIN, Survey
-from prefect_horovod.remote.connection import Link
+from prefect_horovod.preflight.inspection import MARGIN, Inspection
+from prefect_horovod.remote.connection import AgentConnection
 from prefect_horovod.remote.pool import ask_all
 from prefect_horovod.ssh.errors import RemoteError
 
@@ -18,20 +18,20 @@ _VISIBLE_WITHIN = 3
 _SPARE_TIMEOUT = 2
 
 
-async def check_checkpoints(survey: Survey) -> list[Finding]:
-    if not survey.job.checkpoints:
+async def check_checkpoints(inspection: Inspection) -> list[Finding]:
+    if not inspection.job.checkpoints:
         return []
-    folder = survey.job.checkpoints.folder
-    links = [*survey.ready, *await _ready_spares(survey)]
-    if len(links) < 2:
+    folder = inspection.job.checkpoints.folder
+    connections = [*inspection.ready, *await _ready_spares(inspection)]
+    if len(connections) < 2:
         return []
     try:
-        apart, silent = await _compare(links[0], links[1:], survey.environment, folder)
-        if len(apart) == len(links) - 1 > 1:  # Then it may be the first host that stands apart.
-            others, _ = await _compare(links[1], links[2:], survey.environment, folder)
-            apart = [links[0].name] if not others else [link.name for link in links]
+        apart, silent = await _compare(connections[0], connections[1:], inspection.environment, folder)
+        if len(apart) == len(connections) - 1 > 1:  # Then it may be the first host that stands apart.
+            others, _ = await _compare(connections[1], connections[2:], inspection.environment, folder)
+            apart = [connections[0].name] if not others else [connection.name for connection in connections]
     except RemoteError as error:
-        return unchecked("checkpoints", "disk", {links[0].name: str(error)})
+        return unchecked("checkpoints", "disk", {connections[0].name: str(error)})
     summary = f"The checkpoint folder {folder} on {named(apart)} is not the one that the other hosts see."
     fix = "Put it on a file system that all hosts and spares share, or a retry can't resume."
     shared = [finding("checkpoints", "error", "disk", summary, fix, apart)] if apart else []
@@ -39,7 +39,7 @@ async def check_checkpoints(survey: Survey) -> list[Finding]:
 
 
 async def _compare(
-    writer: Link, readers: Sequence[Link], environment: str, folder: str
+    writer: AgentConnection, readers: Sequence[AgentConnection], environment: str, folder: str
 ) -> tuple[list[str], dict[str, str]]:
     """The readers that don't see the writer's file, and those that gave no answer."""
     token = f".preflight-{uuid.uuid4().hex}"
@@ -48,7 +48,7 @@ async def _compare(
     try:
         seen = await ask_all(
             readers,
-            lambda link: link.call(
+            lambda connection: connection.call(
                 "storage.sees_token", deadline=MARGIN, levels=levels, timeout=_VISIBLE_WITHIN, **where
             ),
         )
@@ -60,15 +60,15 @@ async def _compare(
     }
 
 
-async def _ready_spares(survey: Survey) -> list[Link]:
-    async def prepare(link: Link) -> Link | None:
+async def _ready_spares(inspection: Inspection) -> list[AgentConnection]:
+    async def prepare(connection: AgentConnection) -> AgentConnection | None:
         with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(link.connect(), _SPARE_TIMEOUT)
+            await asyncio.wait_for(connection.connect(), _SPARE_TIMEOUT)
             await asyncio.wait_for(
-                link.prepare_environment(survey.environment, survey.job, survey.key), MARGIN
+                connection.prepare_environment(inspection.environment, inspection.job, inspection.key), MARGIN
             )
-            return link
+            return connection
         return None
 
-    answers = await ask_all(map(survey.fleet.link, survey.allocation.spares), prepare)
-    return [link for link in answers.values.values() if link]
+    answers = await ask_all(map(inspection.pool.connection, inspection.allocation.spares), prepare)
+    return [connection for connection in answers.values.values() if connection]

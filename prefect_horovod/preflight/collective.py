@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from prefect_horovod.agent.trial import MARK, share
+from prefect_horovod.agent.inject.trial import MARK, share
 from prefect_horovod.diagnose import diagnose
 from prefect_horovod.launch.network import Network
 from prefect_horovod.model.base import Record
@@ -14,9 +14,9 @@ from prefect_horovod.model.job import Job
 from prefect_horovod.preflight.bandwidth import check_bandwidth, in_bits
 from prefect_horovod.preflight.fabric import fallback_findings
 from prefect_horovod.preflight.findings import finding, from_cause, named
+from prefect_horovod.preflight.inspection import Inspection
 from prefect_horovod.preflight.isolate import isolate
 from prefect_horovod.preflight.network import port_ranges
-from prefect_horovod.preflight.survey import Survey
 from prefect_horovod.preflight.toolchain import FRAMEWORKS, Toolchain, agent_source
 from prefect_horovod.supervise.trial import run_trial
 
@@ -93,8 +93,8 @@ def judge(stack: str, placed: Mapping[int, str], outputs: Mapping[int, str]) -> 
 
 
 class Collective:
-    def __init__(self, survey: Survey, toolchain: Toolchain, network: Network | None) -> None:
-        self._survey = survey
+    def __init__(self, inspection: Inspection, toolchain: Toolchain, network: Network | None) -> None:
+        self._inspection = inspection
         self._network = network
         self._toolchain = toolchain
         self._stack = choose_stack(toolchain)
@@ -102,20 +102,22 @@ class Collective:
 
     async def check(self, names: list[str]) -> tuple[list[Finding], str]:
         """The findings and a note."""
-        survey = self._survey
-        survey.progress(f"Trying an allreduce with {self._stack}" if self._stack else "Trying a launch")
-        tried = await self._try(names, survey.checks.timeout)
+        inspection = self._inspection
+        inspection.progress(f"Trying an allreduce with {self._stack}" if self._stack else "Trying a launch")
+        tried = await self._try(names, inspection.checks.timeout)
         findings, notes = [], []
         if first := tried.cause:
             cause = await self._narrow_down(names, first) if len(names) > 1 and not tried.seen else first
             if not cause.hosts and len(self._failures) == 1 and not tried.seen:
-                tried = await self._try(names, survey.checks.timeout)  # No part failed: was it a cold start?
+                tried = await self._try(
+                    names, inspection.checks.timeout
+                )  # No part failed: was it a cold start?
             if tried.cause:
                 return [self._finding(cause, len(names))], ""
             summary = f"The trial failed once, and then passed. {first.summary}"
             fix = "If the hosts are only slow to start, raise --check-timeout."
             findings.append(finding("collective", "warning", first.category, summary, fix))
-        findings += fallback_findings(survey.facts, tried.logs)
+        findings += fallback_findings(inspection.facts, tried.logs)
         if tried.seen:
             notes.append(self._describe(tried.seen))
         else:
@@ -123,8 +125,10 @@ class Collective:
             fix = "Give the job's command, or activate its environment with --setup."
             findings.append(finding("collective", "unchecked", "toolchain", summary, fix))
         if self._network and len(names) > 1:
-            ports = port_ranges(survey.job.mpirun_options, survey.facts[names[0]])[0]
-            slow, note = await check_bandwidth([survey.links[name] for name in names], self._network, ports)
+            ports = port_ranges(inspection.job.mpirun_options, inspection.facts[names[0]])[0]
+            slow, note = await check_bandwidth(
+                [inspection.connections[name] for name in names], self._network, ports
+            )
             findings, notes = findings + slow, [*notes, note]
         return findings, "; ".join(filter(None, notes))
 
@@ -137,7 +141,7 @@ class Collective:
 
     async def _narrow_down(self, names: list[str], cause: Cause) -> Cause:
         """The first rank to fail says little, since a fault that all share has a first one too."""
-        self._survey.progress("The trial failed; splitting the hosts to find the bad one")
+        self._inspection.progress("The trial failed; splitting the hosts to find the bad one")
         culprits = await isolate(names, self._passes)
         guilty = [failure for failure in self._failures if set(failure[0]) & set(culprits)]
         clearest = min(guilty, key=lambda failure: len(failure[0]))[1] if guilty else cause
@@ -166,23 +170,26 @@ class Collective:
 
     async def _passes(self, names: list[str]) -> bool:
         # The first trial has warmed the file caches.
-        return (await self._try(names, self._survey.checks.timeout / 2)).cause is None
+        return (await self._try(names, self._inspection.checks.timeout / 2)).cause is None
 
     async def _try(self, names: list[str], timeout: float) -> Tried:
-        survey = self._survey
-        hosts = [survey.links[n].host.model_copy(update={"slots": survey.facts[n].ranks}) for n in names]
-        allocation = survey.allocation.model_copy(update={"hosts": hosts, "spares": []})
+        inspection = self._inspection
+        hosts = [
+            inspection.connections[n].host.model_copy(update={"slots": inspection.facts[n].ranks})
+            for n in names
+        ]
+        allocation = inspection.allocation.model_copy(update={"hosts": hosts, "spares": []})
         network = self._network and {name: self._network[name] for name in names}
         try:
             trial = await run_trial(
-                survey.fleet, allocation, self._job(timeout), network=network, key=survey.key
+                inspection.pool, allocation, self._job(timeout), network=network, key=inspection.key
             )
         except Failure as failure:
             tried = Tried(failure.cause)
         else:
             placed = {rank: host.name for host in trial.plan.hosts for rank in host.ranks}
             if trial.evidence:
-                tried = Tried(diagnose(trial.evidence, survey.job.signs))
+                tried = Tried(diagnose(trial.evidence, inspection.job.signs))
             else:
                 tried = judge(self._stack, placed, trial.outputs) if self._stack else Tried(None)
         if tried.cause:
@@ -190,12 +197,12 @@ class Collective:
         return tried
 
     def _job(self, timeout: float) -> Job:
-        job, found = self._survey.job, self._toolchain.programs
+        job, found = self._inspection.job, self._toolchain.programs
         command = ["/bin/sh", "-c", "echo launched"]
         if self._stack:
             # By the name that the job uses, since each host may resolve it to a path of its own.
-            python = self._survey.command.python or found.python or ""
-            script = self._survey.command.script or found.script or ""
+            python = self._inspection.command.python or found.python or ""
+            script = self._inspection.command.script or found.script or ""
             command = [python, "-c", agent_source("trial"), self._stack, script]
         changes = {
             "command": command,

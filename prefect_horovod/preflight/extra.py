@@ -5,19 +5,19 @@ from typing import Any
 
 from prefect_horovod.model.cause import Finding
 from prefect_horovod.preflight.findings import Fault, on_each, unchecked
+from prefect_horovod.preflight.inspection import MARGIN
 from prefect_horovod.preflight.settings import Check
-from prefect_horovod.preflight.survey import MARGIN
-from prefect_horovod.remote.connection import Link
+from prefect_horovod.remote.connection import AgentConnection
 from prefect_horovod.remote.pool import ask_all
 
 # A shell's statuses for a command that it can't execute, or can't find.
 _DID_NOT_RUN = (126, 127)
 
 
-async def run_check(check: Check, links: Sequence[Link], environment: str) -> list[Finding]:
+async def run_check(check: Check, connections: Sequence[AgentConnection], environment: str) -> list[Finding]:
     answers = await ask_all(
-        links,
-        lambda link: link.call(
+        connections,
+        lambda connection: connection.call(
             "facts.run_check",
             deadline=check.timeout + MARGIN,
             name=environment,

@@ -3,7 +3,7 @@
 from prefect_horovod.model.base import Record
 
 
-class Room(Record):
+class DiskUsage(Record):
     path: str
     size: int | None = None
     free: int | None = None
@@ -96,8 +96,8 @@ class Facts(Record):
     busy: list[OtherJob] | None = None
     programs: Programs | None = None
     limits: Limits | None = None
-    shm: Room | None = None
-    disk: dict[str, Room] | None = None
+    shm: DiskUsage | None = None
+    disk: dict[str, DiskUsage] | None = None
     leftovers: list[Leftover] | None = None
     logind: bool | None = None
     gpu: GpuFacts | None = None

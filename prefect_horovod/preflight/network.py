@@ -12,9 +12,9 @@ from prefect_horovod.model.errors import Failure
 from prefect_horovod.preflight.blame import Blocked, Pair, blame, cover, ring
 from prefect_horovod.preflight.facts import Facts
 from prefect_horovod.preflight.findings import finding, from_cause, groups, named, unchecked
+from prefect_horovod.preflight.inspection import MARGIN, Inspection
 from prefect_horovod.preflight.mca import exported, mca_settings
-from prefect_horovod.preflight.survey import MARGIN, Survey
-from prefect_horovod.remote.connection import Link
+from prefect_horovod.remote.connection import AgentConnection
 from prefect_horovod.remote.pool import Answers, ask_all
 
 PortRange = tuple[int, int]
@@ -53,57 +53,74 @@ def _range(text: str) -> PortRange | None:
 
 @asynccontextmanager
 async def listening(
-    links: Sequence[Link], ranges: Sequence[PortRange], stream: bool = False
+    connections: Sequence[AgentConnection], ranges: Sequence[PortRange], stream: bool = False
 ) -> AsyncIterator[Answers[list[int]]]:
     ports = await ask_all(
-        links, lambda link: link.call("peers.listen", deadline=MARGIN, ranges=ranges, stream=stream)
+        connections,
+        lambda connection: connection.call("peers.listen", deadline=MARGIN, ranges=ranges, stream=stream),
     )
     try:
         yield ports
     finally:
-        opened = [link for link in links if link.name in ports.values]
+        opened = [connection for connection in connections if connection.name in ports.values]
         await ask_all(
-            opened, lambda link: link.call("peers.close", deadline=2, ports=ports.values[link.name])
+            opened,
+            lambda connection: connection.call(
+                "peers.close", deadline=2, ports=ports.values[connection.name]
+            ),
         )
 
 
 async def check_network(
-    survey: Survey, links: Sequence[Link], *, only: str | None = None, prefer: Network | None = None
+    inspection: Inspection,
+    connections: Sequence[AgentConnection],
+    *,
+    only: str | None = None,
+    prefer: Network | None = None,
 ) -> Network | None:
     """The first candidate that connects everyone. With `only`, just that host's connections are tried."""
     # Two names for one machine are a finding of their own.
-    distinct = {names[0] for names in groups({link.name: link.machine.instance for link in links}).values()}
-    links = [link for link in links if link.name in distinct]
-    if len(links) < 2:
+    distinct = {
+        names[0]
+        for names in groups(
+            {connection.name: connection.machine.instance for connection in connections}
+        ).values()
+    }
+    connections = [connection for connection in connections if connection.name in distinct]
+    if len(connections) < 2:
         return None
     try:
-        candidates = candidate_networks({link.name: link.machine for link in links}, survey.job.interface)
+        candidates = candidate_networks(
+            {connection.name: connection.machine for connection in connections}, inspection.job.interface
+        )
     except Failure as failure:
-        survey.findings.append(from_cause("network", failure.cause))
+        inspection.findings.append(from_cause("network", failure.cause))
         return None
     if prefer:
         same = [each for each in candidates if all(each.get(name, i) == i for name, i in prefer.items())]
         candidates = same or candidates
-    survey.progress("Connecting the hosts to each other")
-    ranges = port_ranges(survey.job.mpirun_options, next(iter(survey.facts.values()), None))
-    async with listening(links, ranges) as ports:
-        prober = _Prober(links, ports.values)
+    inspection.progress("Connecting the hosts to each other")
+    ranges = port_ranges(inspection.job.mpirun_options, next(iter(inspection.facts.values()), None))
+    async with listening(connections, ranges) as ports:
+        prober = _Prober(connections, ports.values)
         probes = _probes(list(ports.values), len(ranges), only)
         outcomes = [await prober.failures(candidates[0], probes, _FIRST_TRY)]
         if outcomes[0]:
             again = [list(outcomes[0]), *[probes] * (len(candidates) - 1)]
             outcomes = await asyncio.gather(
                 *(
-                    prober.failures(*each, survey.patience.network)
+                    prober.failures(*each, inspection.timeouts.network)
                     for each in zip(candidates, again, strict=True)
                 )
             )
     silent = {name: str(error) for name, error in ports.errors.items()} | prober.silent
-    survey.findings += unchecked("network", "network", silent)
+    inspection.findings += unchecked("network", "network", silent)
     failed, network = min(zip(outcomes, candidates, strict=False), key=lambda outcome: bool(outcome[0]))
     tried = [probe for probe in probes if probe.pair[0] not in silent]
-    survey.findings += _judge(network, tried, failed, ports.values, ranges, only)
-    survey.notes["network"] = f"{describe(network)}, {len({probe.pair for probe in tried})} connections tried"
+    inspection.findings += _judge(network, tried, failed, ports.values, ranges, only)
+    inspection.notes["network"] = (
+        f"{describe(network)}, {len({probe.pair for probe in tried})} connections tried"
+    )
     return None if failed or silent else network
 
 
@@ -123,9 +140,9 @@ def _probes(names: list[str], kinds: int, only: str | None) -> list[Probe]:
 
 
 class _Prober:
-    def __init__(self, links: Sequence[Link], ports: Mapping[str, list[int]]) -> None:
+    def __init__(self, connections: Sequence[AgentConnection], ports: Mapping[str, list[int]]) -> None:
         self.silent: dict[str, str] = {}
-        self._links = links
+        self._connections = connections
         self._ports = ports
 
     async def failures(self, network: Network, probes: list[Probe], timeout: float) -> dict[Probe, str]:
@@ -133,15 +150,17 @@ class _Prober:
         for probe in probes:
             own.setdefault(probe.pair[0], []).append(probe)
 
-        async def connect(link: Link) -> list[str | None]:
-            targets = [(network[to].address, self._ports[to][kind]) for (_, to), kind in own[link.name]]
+        async def connect(connection: AgentConnection) -> list[str | None]:
+            targets = [(network[to].address, self._ports[to][kind]) for (_, to), kind in own[connection.name]]
             deadline = timeout * (1 + len(targets) // _AT_ONCE) + MARGIN
-            reasons: list[str | None] = await link.call(
+            reasons: list[str | None] = await connection.call(
                 "peers.connect", deadline=deadline, targets=targets, timeout=timeout
             )
             return reasons
 
-        answers = await ask_all([link for link in self._links if link.name in own], connect)
+        answers = await ask_all(
+            [connection for connection in self._connections if connection.name in own], connect
+        )
         self.silent |= {name: str(error) for name, error in answers.errors.items()}
         return {
             probe: reason

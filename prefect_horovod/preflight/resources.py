@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from prefect_horovod.model.cause import Finding, Severity
-from prefect_horovod.preflight.facts import Facts, Mounts, Room
+from prefect_horovod.preflight.facts import DiskUsage, Facts, Mounts
 from prefect_horovod.preflight.findings import Fault, in_bytes, on_each
 
 MIB = 2**20
@@ -73,7 +73,7 @@ def disk_faults(facts: Facts) -> Iterator[Fault]:
         yield from _room_faults(role, room)
 
 
-def _room_faults(role: str, room: Room) -> Iterator[Fault]:
+def _room_faults(role: str, room: DiskUsage) -> Iterator[Fault]:
     purpose, fix = _FOLDERS[role]
     if not room.writable:
         # Code may well lie on a read-only disk.

@@ -8,9 +8,9 @@ from prefect_horovod.model.base import Record
 from prefect_horovod.model.cause import Finding
 from prefect_horovod.preflight.facts import Programs
 from prefect_horovod.preflight.findings import unchecked
+from prefect_horovod.preflight.inspection import MARGIN, Inspection
 from prefect_horovod.preflight.mca import mca_findings, mca_settings
-from prefect_horovod.preflight.survey import MARGIN, Survey
-from prefect_horovod.remote.connection import Link
+from prefect_horovod.remote.connection import AgentConnection
 from prefect_horovod.remote.pool import ask_all
 from prefect_horovod.ssh.errors import RemoteError
 
@@ -93,48 +93,52 @@ def _within(name: str, module: str) -> bool:
 
 def agent_source(module: str) -> str:
     """For the job's Python to run, which is not the agent's."""
-    return resources.files("prefect_horovod.agent").joinpath(f"{module}.py").read_text(encoding="utf-8")
+    return (
+        resources.files("prefect_horovod.agent.inject").joinpath(f"{module}.py").read_text(encoding="utf-8")
+    )
 
 
-async def describe(survey: Survey, links: list[Link]) -> tuple[dict[str, Toolchain], list[Finding]]:
-    probe, module, timeout = agent_source("packages"), survey.command.module, survey.checks.timeout
-    expected = [distribution(name) for name in survey.checks.expect]
+async def describe(
+    inspection: Inspection, connections: list[AgentConnection]
+) -> tuple[dict[str, Toolchain], list[Finding]]:
+    probe, module, timeout = agent_source("packages"), inspection.command.module, inspection.checks.timeout
+    expected = [distribution(name) for name in inspection.checks.expect]
     done = 0
 
-    async def ask(link: Link) -> Toolchain:
+    async def ask(connection: AgentConnection) -> Toolchain:
         nonlocal done
-        facts = survey.facts[link.name]
+        facts = inspection.facts[connection.name]
         found = facts.programs or Programs()
         script = found.script if found.runs_python else None
-        answer = await link.call(
+        answer = await connection.call(
             "toolchain.describe",
             deadline=timeout + _BANNER_TIMEOUT + MARGIN,
-            name=survey.environment,
+            name=inspection.environment,
             python=found.python,
-            mpirun=survey.job.mpirun,
+            mpirun=inspection.job.mpirun,
             arguments=[f"-m{module}" if module else script or "", str(facts.gpus), *expected],
             probe=probe,
             timeout=timeout,
         )
         done += 1
-        survey.progress("Comparing toolchains", done, len(links))
+        inspection.progress("Comparing toolchains", done, len(connections))
         return Toolchain.model_validate({**answer, "programs": found, "gpus": facts.gpus})
 
-    survey.progress("Comparing toolchains", 0, len(links))
-    answers = await ask_all(links, ask)
+    inspection.progress("Comparing toolchains", 0, len(connections))
+    answers = await ask_all(connections, ask)
     return answers.values, unchecked("toolchain", "toolchain", {n: str(e) for n, e in answers.errors.items()})
 
 
-async def check_mca(survey: Survey, toolchains: dict[str, Toolchain]) -> list[Finding]:
+async def check_mca(inspection: Inspection, toolchains: dict[str, Toolchain]) -> list[Finding]:
     """One host's Open MPI speaks for all: a host with another is a finding already."""
     for name, toolchain in toolchains.items():
-        names = mca_settings(survey.job.mpirun_options, survey.facts[name].variables)
+        names = mca_settings(inspection.job.mpirun_options, inspection.facts[name].variables)
         if names and toolchain.mpi and toolchain.mpi.family == "Open MPI":
             try:
-                known = await survey.links[name].call(
+                known = await inspection.connections[name].call(
                     "toolchain.mca_parameters",
                     deadline=3 * _BANNER_TIMEOUT + MARGIN,
-                    name=survey.environment,
+                    name=inspection.environment,
                     mpirun=toolchain.programs.mpirun,
                     timeout=_BANNER_TIMEOUT,
                 )

@@ -3,8 +3,10 @@
 import marshal
 import re
 import shlex
+from collections.abc import Iterator
 from functools import cache
 from importlib import resources
+from importlib.resources.abc import Traversable
 from importlib.util import MAGIC_NUMBER
 from types import CodeType
 
@@ -15,17 +17,22 @@ _PYTHONS = ["python3", "python", "/usr/libexec/platform-python", "/opt/conda/bin
 # Version 2 of the format is the same in every Python 3, for all but code.
 _PORTABLE = 2
 _PYC_HEADER = MAGIC_NUMBER + bytes(12)
-# What mpirun and the ranks run from disk, and all that it imports.
-_ON_DISK = """
-    __init__ capped_log cell framing litter masking nested processes rank refusal secret_names session state
-    stop termination upkeep wrapper
-"""
+# What the wrappers run from the host's disk, and all that they import.
+_ON_DISK = ("__init__.py", "errors.py", "runtime/")
 
 
 @cache
 def _sources() -> dict[str, bytes]:
-    files = resources.files("prefect_horovod.agent").iterdir()
-    return {file.name: file.read_bytes() for file in files if file.name.endswith((".py", ".sh"))}
+    """By their paths in the package."""
+
+    def walk(folder: Traversable, prefix: str) -> Iterator[tuple[str, bytes]]:
+        for entry in folder.iterdir():
+            if entry.is_dir():
+                yield from walk(entry, f"{prefix}{entry.name}/")
+            elif entry.name.endswith((".py", ".sh")):
+                yield prefix + entry.name, entry.read_bytes()
+
+    return dict(walk(resources.files("prefect_horovod.agent"), ""))
 
 
 def _compile(source: bytes, name: str) -> CodeType:
@@ -61,7 +68,7 @@ def modules(compiled: bool) -> bytes:
     packed: dict[str, object] = {}
     for file, source in _sources().items():
         if file.endswith(".py"):
-            name = f"{boot.PACKAGE}.{file.removesuffix('.py')}".removesuffix(".__init__")
+            name = f"{boot.PACKAGE}.{file.removesuffix('.py').replace('/', '.')}".removesuffix(".__init__")
             packed[name] = _compile(source, name) if compiled else source
     payload = marshal.dumps(packed) if compiled else marshal.dumps(packed, _PORTABLE)
     return b"%d\n%s" % (len(payload), payload)
@@ -70,12 +77,12 @@ def modules(compiled: bool) -> bytes:
 @cache
 def launch_files(compiled: bool) -> bytes:
     files = {"agent/__main__.py": _sources()["__main__.py"]}
-    for name in _ON_DISK.split():
-        source = _sources()[f"{name}.py"]
-        if compiled:
-            files[f"agent/{name}.pyc"] = _PYC_HEADER + marshal.dumps(_compile(source, name))
-        else:
-            files[f"agent/{name}.py"] = source
-    files["hooks/sitecustomize.py"] = _sources()["sitecustomize.py"]
-    files["relay.sh"] = _sources()["relay.sh"]
+    for path, source in _sources().items():
+        if path.startswith(_ON_DISK) and path.endswith(".py"):
+            if compiled:
+                files[f"agent/{path}c"] = _PYC_HEADER + marshal.dumps(_compile(source, path))
+            else:
+                files[f"agent/{path}"] = source
+    files["hooks/sitecustomize.py"] = _sources()["inject/sitecustomize.py"]
+    files["relay.sh"] = _sources()["runtime/relay.sh"]
     return marshal.dumps(files, _PORTABLE)

@@ -7,14 +7,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol
 
-import asyncssh
-
 from prefect_horovod.agent import boot
 from prefect_horovod.agent.framing import Decoder, Message, encode
 from prefect_horovod.remote import bundle
-from prefect_horovod.remote.errors import NoAnswer, Refused
-
-_BROKEN = (OSError, asyncssh.Error)
+from prefect_horovod.remote.errors import AgentError, NoAnswer
+from prefect_horovod.ssh.errors import BROKEN
 
 
 class Reader(Protocol):
@@ -40,15 +37,15 @@ class Channel:
     async def start_agent(self) -> None:
         """Raises NoAnswer, with what the host said, if the agent doesn't come up."""
         heard = b""
-        with suppress(*_BROKEN):  # A shell that has left already may still have said why.
+        with suppress(*BROKEN):  # A shell that has left already may still have said why.
             self._stdin.write(bundle.boot_source())
-        with suppress(*_BROKEN):
+        with suppress(*BROKEN):
             while b"\n" not in (greeting := heard.partition(boot.GREETING)[2]):
                 if not (data := await self._stdout.read(1 << 16)):
                     break
                 heard = heard[-4096:] + data
             else:
-                self.runs_our_bytecode = greeting.split(b"\n")[0] == boot.dialect()
+                self.runs_our_bytecode = greeting.split(b"\n")[0] == boot.bytecode_tag()
                 self._stdin.write(bundle.modules(self.runs_our_bytecode))
                 ready = self._waiting[0] = asyncio.get_running_loop().create_future()
                 self._reader = asyncio.create_task(self._take_answers())
@@ -67,7 +64,7 @@ class Channel:
         try:
             self._stdin.write(encode({"id": number, "call": call, "arguments": arguments}, blob))
             await asyncio.wait([answer], timeout=timeout)
-        except _BROKEN as error:
+        except BROKEN as error:
             self.close()
             raise NoAnswer(f"the connection broke: {error}") from None
         finally:
@@ -78,7 +75,7 @@ class Channel:
             raise NoAnswer(f"no answer in {timeout:g} s")
         reply, blob = answer.result()
         if "error" in reply:
-            raise Refused(reply["error"], reply["message"], reply.get("errno"))
+            raise AgentError(reply["error"], reply["message"], reply.get("errno"))
         return reply["value"], blob
 
     def close(self) -> None:
@@ -90,12 +87,12 @@ class Channel:
             for answer in self._waiting.values():
                 if not answer.done():
                     answer.set_exception(NoAnswer("the connection was lost"))
-            with suppress(*_BROKEN):
+            with suppress(*BROKEN):
                 self._hang_up()
 
     async def _take_answers(self) -> None:
         decoder = Decoder()
-        with suppress(*_BROKEN):
+        with suppress(*BROKEN):
             while data := await self._stdout.read(1 << 22):
                 self.last_heard = time.monotonic()
                 for reply, blob in decoder.feed(data):
@@ -104,6 +101,6 @@ class Channel:
         self.close()
 
     async def _keep_complaints(self, stderr: Reader) -> None:
-        with suppress(*_BROKEN):
+        with suppress(*BROKEN):
             while data := await stderr.read(1 << 16):
                 self._complaints = (self._complaints + data)[-4096:]

@@ -7,15 +7,13 @@ import time
 from contextlib import suppress
 from typing import Any
 
-import asyncssh
-
 from prefect_horovod.model.host import Host, SSHSettings
 from prefect_horovod.model.job import Job, plain_names
 from prefect_horovod.remote import bundle
 from prefect_horovod.remote.channel import Channel
 from prefect_horovod.remote.errors import NoAnswer
 from prefect_horovod.remote.machine import Machine
-from prefect_horovod.ssh.connector import Dialer
+from prefect_horovod.ssh.connector import SshConnector
 from prefect_horovod.ssh.errors import RemoteError
 from prefect_horovod.ssh.login_errors import agent_failure
 
@@ -25,19 +23,19 @@ _SETUP_TIMEOUT = 130
 _PING_TIMEOUT = 10
 
 
-class Link:
+class AgentConnection:
     """It doesn't reconnect by itself: whoever needs it after a loss calls `connect` again."""
 
     machine: Machine
     """Set by the first `connect` that succeeds, and renewed by each."""
 
-    def __init__(self, host: Host, ssh: SSHSettings, dialer: Dialer) -> None:
+    def __init__(self, host: Host, ssh: SSHSettings, connector: SshConnector) -> None:
         self.host = host
         self.name = host.name
-        self.connections = 0
+        self.logins = 0
         self.ping_every = 5.0
         self._ssh = ssh
-        self._dialer = dialer
+        self._connector = connector
         self._channel: Channel | None = None
         self._connecting = asyncio.Lock()
         self._pinger: asyncio.Task[None] | None = None
@@ -72,7 +70,7 @@ class Link:
                     raise agent_failure(self.name, self._ssh.python, error) from None
                 raise
             self.machine, self._channel = Machine.model_validate(hello), channel
-            self.connections += 1
+            self.logins += 1
             self._pinger = asyncio.create_task(self._keep_alive(channel))
 
     async def call(self, function: str, /, *, deadline: float = CALL_TIMEOUT, **arguments: Any) -> Any:
@@ -135,17 +133,7 @@ class Link:
         return Channel(process.stdin, process.stdout, process.stderr, process.stdin.close)
 
     async def _open_ssh(self) -> Channel:
-        connection = await self._dialer.connect(self.host)
-        try:
-            command = bundle.login_command(self._ssh.python)
-            opening = connection.open_session(command, encoding=None, request_pty=False, window=1 << 22)
-            stdin, stdout, stderr = await asyncio.wait_for(opening, CALL_TIMEOUT)
-        except BaseException as error:
-            connection.abort()
-            if isinstance(error, OSError | asyncssh.Error | asyncio.TimeoutError):
-                raise agent_failure(self.name, self._ssh.python, error) from None
-            raise
-        return Channel(stdin, stdout, stderr, connection.abort)
+        return Channel(*await self._connector.run(self.host, bundle.login_command(self._ssh.python)))
 
     async def _keep_alive(self, channel: Channel) -> None:
         """Renews leases, and notices a connection that died without a word."""

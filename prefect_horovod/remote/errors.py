@@ -7,8 +7,8 @@ class NoAnswer(RemoteError):
     """The connection is gone, or the deadline has passed. The request may have been carried out."""
 
 
-class Refused(RemoteError):
-    """The agent said no. `kind` is its `Refusal`'s, or "os" with an `errno`, or "bug"."""
+class AgentError(RemoteError):
+    """The agent said no. `kind` is its `AgentError`'s, or "os" with an `errno`, or "bug"."""
 
     def __init__(self, kind: str, message: str, errno: int | None = None) -> None:
         super().__init__(kind, message, errno)

@@ -6,7 +6,7 @@ from typing import TypeVar
 from prefect_horovod.model.cause import Category, Cause
 from prefect_horovod.model.errors import Failure
 from prefect_horovod.model.folding import fold_hosts
-from prefect_horovod.remote.errors import Refused
+from prefect_horovod.remote.errors import AgentError
 from prefect_horovod.remote.pool import Answers
 from prefect_horovod.ssh.errors import LoginFailed, RemoteError
 
@@ -50,7 +50,7 @@ def cause_of(error: RemoteError, hosts: list[str]) -> Cause:
         return error.cause.model_copy(
             update={"summary": error.wording.replace("{hosts}", folded), "hosts": hosts}
         )
-    if not isinstance(error, Refused):
+    if not isinstance(error, AgentError):
         summary = f"{folded} stopped answering: {error}."
         return Cause(
             category="ssh", summary=summary, fix="Check that it is up and not overloaded.", hosts=hosts

@@ -9,8 +9,8 @@ from typing import Generic, Protocol, TypeVar
 
 from prefect_horovod.model.errors import BadInput
 from prefect_horovod.model.host import Host, SSHSettings
-from prefect_horovod.remote.connection import Link
-from prefect_horovod.ssh.connector import Dialer
+from prefect_horovod.remote.connection import AgentConnection
+from prefect_horovod.ssh.connector import SshConnector
 from prefect_horovod.ssh.errors import LoginFailed, RemoteError
 
 _SPARE_DESCRIPTORS = 256
@@ -49,56 +49,56 @@ async def ask_all(targets: Iterable[Target], ask: Callable[[Target], Awaitable[T
     return answers
 
 
-class Fleet:
+class ConnectionPool:
     """One link a host, for as long as the `async with` lasts."""
 
     def __init__(self, ssh: SSHSettings) -> None:
         self.ssh = ssh
-        self._dialer = Dialer(ssh)
-        self._links: dict[str, Link] = {}
+        self._connector = SshConnector(ssh)
+        self._connections: dict[str, AgentConnection] = {}
         self._booted_by: dict[str, float] = {}
         self._failures: dict[str, tuple[float, LoginFailed]] = {}
 
-    async def __aenter__(self) -> "Fleet":
+    async def __aenter__(self) -> "ConnectionPool":
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def link(self, host: Host) -> Link:
+    def connection(self, host: Host) -> AgentConnection:
         """Its `host` says how to log in. The slots there may be out of date, as when a spare steps in."""
-        if host.name not in self._links:
-            self._links[host.name] = Link(host, self.ssh, self._dialer)
-        return self._links[host.name]
+        if host.name not in self._connections:
+            self._connections[host.name] = AgentConnection(host, self.ssh, self._connector)
+        return self._connections[host.name]
 
-    async def connect(self, hosts: Iterable[Host], wait: float | None = None) -> Answers[Link]:
+    async def connect(self, hosts: Iterable[Host], wait: float | None = None) -> Answers[AgentConnection]:
         """Log in to all at once. The errors are LoginFailed.
 
         Without `wait`, a host has the `boot_timeout` once, and one that has just failed isn't tried again.
         """
-        links = [self.link(host) for host in hosts]
-        _allow_open_files(len(self._links))
-        return await ask_all(links, lambda link: self._connect(link, wait))
+        connections = [self.connection(host) for host in hosts]
+        _allow_open_files(len(self._connections))
+        return await ask_all(connections, lambda connection: self._connect(connection, wait))
 
     async def close(self) -> None:
-        await asyncio.gather(*(link.close() for link in self._links.values()))
-        await self._dialer.close()
+        await asyncio.gather(*(connection.close() for connection in self._connections.values()))
+        await self._connector.close()
 
-    async def _connect(self, link: Link, wait: float | None) -> Link:
+    async def _connect(self, connection: AgentConnection, wait: float | None) -> AgentConnection:
         now = time.monotonic()
-        booted_by = self._booted_by.setdefault(link.name, now + self.ssh.boot_timeout)
-        if wait is None and not link.is_up and link.name in self._failures:
-            failed_at, failure = self._failures[link.name]
+        booted_by = self._booted_by.setdefault(connection.name, now + self.ssh.boot_timeout)
+        if wait is None and not connection.is_up and connection.name in self._failures:
+            failed_at, failure = self._failures[connection.name]
             if now >= booted_by and now - failed_at < _JUST_NOW:
                 raise failure
         until = booted_by if wait is None else now + wait
         while True:
             try:
-                await link.connect()
-                return link
+                await connection.connect()
+                return connection
             except LoginFailed as failure:
-                self._failures[link.name] = time.monotonic(), failure
-                if not failure.passing or time.monotonic() >= until:
+                self._failures[connection.name] = time.monotonic(), failure
+                if not failure.transient or time.monotonic() >= until:
                     raise
             await asyncio.sleep(1)
 

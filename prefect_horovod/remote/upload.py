@@ -11,8 +11,8 @@ from prefect_horovod.model.cause import Category, Cause
 from prefect_horovod.model.errors import BadInput, Failure
 from prefect_horovod.model.folding import fold_hosts
 from prefect_horovod.model.job import Job
-from prefect_horovod.remote.connection import Link
-from prefect_horovod.remote.errors import Refused
+from prefect_horovod.remote.connection import AgentConnection
+from prefect_horovod.remote.errors import AgentError
 from prefect_horovod.remote.failures import raise_for
 from prefect_horovod.remote.pool import Answers, ask_all
 from prefect_horovod.remote.upload_listing import IGNORE_FILE, LocalFile, list_files, unreadable
@@ -38,34 +38,38 @@ _REFUSALS: dict[str, tuple[Category, str, str]] = {
 }
 
 
-async def upload(links: Sequence[Link], job: Job) -> dict[str, int]:
+async def upload(connections: Sequence[AgentConnection], job: Job) -> dict[str, int]:
     """Copy `job.upload`, if set, over links that are up. Gives the number of files sent to each host.
 
     Raises BadInput for a fault in the local folder, and Failure for one on a host.
     """
-    sent = dict.fromkeys((link.name for link in links), 0)
+    sent = dict.fromkeys((connection.name for connection in connections), 0)
     if job.upload is None:
         return sent
     files = await asyncio.to_thread(list_files, job.upload, lambda name: _is_checkpoint(name, job))
     workdir = job.workdir or "~"
     where: dict[str, Any] = {"workdir": workdir, "token": uuid.uuid4().hex}
-    links = [link for link in links if not (link.host.is_local and _is_same_folder(job.upload, workdir))]
-    chosen = await ask_all(links, lambda link: link.call("upload.volunteer", **where))
-    writers = [link for link in links if chosen.values.get(link.name)]
+    connections = [
+        connection
+        for connection in connections
+        if not (connection.host.is_local and _is_same_folder(job.upload, workdir))
+    ]
+    chosen = await ask_all(connections, lambda connection: connection.call("upload.volunteer", **where))
+    writers = [connection for connection in connections if chosen.values.get(connection.name)]
     try:
         _raise_for(chosen)
         # One host writes each shared folder. The others then find it done, or fill in what they don't share.
-        for wave in (writers, [link for link in links if link not in writers]):
-            sent |= _raise_for(await ask_all(wave, lambda link: _send(link, files, job)))
+        for wave in (writers, [connection for connection in connections if connection not in writers]):
+            sent |= _raise_for(await ask_all(wave, lambda connection: _send(connection, files, job)))
     finally:
-        await ask_all(writers, lambda link: link.call("upload.finish", deadline=5, **where))
+        await ask_all(writers, lambda connection: connection.call("upload.finish", deadline=5, **where))
     return sent
 
 
-async def _send(link: Link, files: list[LocalFile], job: Job) -> int:
+async def _send(connection: AgentConnection, files: list[LocalFile], job: Job) -> int:
     workdir = job.workdir or "~"
     wanted = set(
-        await link.call(
+        await connection.call(
             "upload.compare",
             deadline=_COMPARE_TIMEOUT,
             workdir=workdir,
@@ -76,7 +80,7 @@ async def _send(link: Link, files: list[LocalFile], job: Job) -> int:
     batches = _batches([file for file in files if file.name in wanted])
     while batch := await asyncio.to_thread(next, batches, None):
         pieces, blob = batch
-        await link.call_bulk(
+        await connection.call_bulk(
             "upload.receive", deadline=_BATCH_TIMEOUT, blob=blob, workdir=workdir, pieces=pieces
         )
     return len(wanted)
@@ -135,7 +139,7 @@ def _is_same_folder(one: str, other: str) -> bool:
 
 
 def _raise_for(answers: Answers[T]) -> dict[str, T]:
-    refusals = {name: error for name, error in answers.errors.items() if isinstance(error, Refused)}
+    refusals = {name: error for name, error in answers.errors.items() if isinstance(error, AgentError)}
     for refusal in refusals.values():
         if refusal.kind == "changed":
             raise BadInput(f"{refusal} changed during the upload: run again, or list it in {IGNORE_FILE}")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from prefect_horovod.agent.upload import FOLDER, digest
+from prefect_horovod.agent.server.upload import FOLDER, digest
 from prefect_horovod.hosts.files import decode
 from prefect_horovod.model.errors import BadInput
 

@@ -14,9 +14,9 @@ from prefect_horovod.model.run_folder import RunFolder
 from prefect_horovod.preflight import Checks
 from prefect_horovod.run.machine import CANCEL_GRACE, Run
 from prefect_horovod.run.policy import Policy
-from prefect_horovod.run.preflight import clear_hosts
+from prefect_horovod.run.preflight import prepare_hosts
 from prefect_horovod.run.quarantine import QuarantineFolder
-from prefect_horovod.run.recorder import Ledger
+from prefect_horovod.run.recorder import RunRecorder
 
 
 def new_key() -> str:
@@ -43,10 +43,10 @@ async def run_job(
     """
     parse_options(job.mpirun_options)
     folder = RunFolder(run_dir)
-    ledger = Ledger(folder, key or new_key(), allocation, job, observer)
+    recorder = RunRecorder(folder, key or new_key(), allocation, job, observer)
     label = label or f"the run in {folder.path}"
     run = Run(
-        allocation, job, ledger, label=label, policy=policy, checks=checks, quarantine=QuarantineFolder()
+        allocation, job, recorder, label=label, policy=policy, checks=checks, quarantine=QuarantineFolder()
     )
     try:
         if run.result.status != "succeeded":
@@ -59,15 +59,15 @@ async def run_job(
         await run.cancel(cancel_grace)
         raise
     except BadInput:
-        ledger.withdraw()
+        recorder.withdraw()
         raise
     finally:
         await run.close()
 
 
 async def _preflight(run: Run) -> None:
-    report = await clear_hosts(run.crew, run.roster)
+    report = await prepare_hosts(run.session, run.host_pool)
     run.take_preflight(report)
     if report.cause:
-        run.ledger.fail_preflight(report.cause, report.findings)
+        run.recorder.fail_preflight(report.cause, report.findings)
         raise PreflightFailed(report.cause, run.result)

@@ -39,31 +39,33 @@ def new_attempt(
 
 
 def refresh(attempt: Attempt, supervisor: Supervisor) -> None:
-    pace, moment = supervisor.pace, time.monotonic()
-    feeds = {feed.name: feed for feed in supervisor.feeds}
+    tracker, moment = supervisor.tracker, time.monotonic()
+    monitors = {monitor.name: monitor for monitor in supervisor.monitors}
     for rank in attempt.ranks:
-        feed = feeds[rank.host]
-        if state := feed.report.rank(rank.rank):
+        monitor = monitors[rank.host]
+        if state := monitor.report.rank(rank.rank):
             rank.exit_code, rank.signal = state.exit_code, state.signal_name
-            rank.duration = round((state.ended or feed.host_time(min(moment, feed.heard))) - state.started, 3)
-        if rank.rank in feed.finished:
+            rank.duration = round(
+                (state.ended or monitor.host_time(min(moment, monitor.heard))) - state.started, 3
+            )
+        if rank.rank in monitor.finished:
             rank.role = "finished"
     attempt.files = [
         log
-        for feed in supervisor.feeds
-        for name, log in feed.log_names().items()
+        for monitor in supervisor.monitors
+        for name, log in monitor.log_names().items()
         if not name.startswith("rank-")
     ]
-    attempt.first_step, attempt.last_step, attempt.losses = pace.first_step, pace.step, pace.losses
-    attempt.highest_step, attempt.stride = pace.highest_step, pace.stride or attempt.stride
-    attempt.steps_per_second, attempt.longest_gap = pace.steps_per_second, round(pace.longest_gap, 3)
-    attempt.trained |= pace.trained
-    if pace.first is not None and pace.last is not None:
+    attempt.first_step, attempt.last_step, attempt.losses = tracker.first_step, tracker.step, tracker.losses
+    attempt.highest_step, attempt.stride = tracker.highest_step, tracker.stride or attempt.stride
+    attempt.steps_per_second, attempt.longest_gap = tracker.steps_per_second, round(tracker.longest_gap, 3)
+    attempt.trained |= tracker.trained
+    if tracker.first is not None and tracker.last is not None:
         timing = attempt.timing
-        timing.starting = timing.starting or _since_start(attempt, pace.first)
+        timing.starting = timing.starting or _since_start(attempt, tracker.first)
         # Output that we collect long after the job has ended isn't training until now.
         lived = max((rank.duration or 0 for rank in attempt.ranks), default=0)
-        timing.training = max(0.0, min(_since_start(attempt, pace.last) - timing.starting, lived))
+        timing.training = max(0.0, min(_since_start(attempt, tracker.last) - timing.starting, lived))
 
 
 def finish(
@@ -97,16 +99,18 @@ def may_have_finished(supervisor: Supervisor, ending: Ending, has_marker: bool) 
     A host that was lost while we watched took its ranks along. If we weren't watching, the marker of the
     checkpoint folder can tell before the next launch.
     """
-    unfinished = [feed for feed in supervisor.feeds if not feed.is_finished]
-    if any(feed.name not in ending.unconfirmed and not feed.report.forgotten for feed in unfinished):
+    unfinished = [monitor for monitor in supervisor.monitors if not monitor.is_finished]
+    if any(monitor.name not in ending.unconfirmed and not monitor.report.forgotten for monitor in unfinished):
         return False
-    if any(feed.report.has_failed(state) for feed in unfinished for state in feed.report.states.values()):
+    if any(
+        monitor.report.has_failed(state) for monitor in unfinished for state in monitor.report.states.values()
+    ):
         return False
-    if not all(feed.cut_off or feed.report.restarted for feed in unfinished):
+    if not all(monitor.cut_off or monitor.report.restarted for monitor in unfinished):
         return True
-    was_watched = all(feed.report.states for feed in unfinished)
+    was_watched = all(monitor.report.states for monitor in unfinished)
     mpi_has_left = any(
-        feed.report.has_finished(feed.report.states.get("daemon")) for feed in supervisor.feeds
+        monitor.report.has_finished(monitor.report.states.get("daemon")) for monitor in supervisor.monitors
     )
     return not has_marker and (mpi_has_left or not was_watched)
 
@@ -128,12 +132,12 @@ def _unstopped(supervisor: Supervisor, ending: Ending, job: Job) -> list[Unstopp
     return [
         Unstopped(
             host=host,
-            address=launch.address_of(feed.host),
-            lease_ends=now() + timedelta(seconds=min(1e9, feed.heard + lasts - time.monotonic())),
+            address=launch.address_of(monitor.host),
+            lease_ends=now() + timedelta(seconds=min(1e9, monitor.heard + lasts - time.monotonic())),
             marks_folder=bool(launch.boots and job.checkpoints),
         )
-        for host, feed in zip(launch.hosts, supervisor.feeds, strict=True)
-        if feed.name in ending.unconfirmed
+        for host, monitor in zip(launch.hosts, supervisor.monitors, strict=True)
+        if monitor.name in ending.unconfirmed
     ]
 
 

@@ -15,9 +15,9 @@ from prefect_horovod.model.events import Event, now
 from prefect_horovod.model.host import Host
 from prefect_horovod.model.result import Attempt
 from prefect_horovod.preflight import Checks, Report, check_spare, recheck
-from prefect_horovod.remote.connection import Link
+from prefect_horovod.remote.connection import AgentConnection
 from prefect_horovod.remote.failures import causes_of
-from prefect_horovod.remote.session import Crew
+from prefect_horovod.remote.session import JobSession
 from prefect_horovod.remote.upload import upload
 from prefect_horovod.run.quarantine import Quarantine, Quarantined
 
@@ -26,21 +26,21 @@ _SPARE_AGAIN_AFTER = 10
 _WITNESSES = 3
 
 
-class Roster:
+class HostPool:
     def __init__(
         self,
-        crew: Crew,
+        session: JobSession,
         allocation: Allocation,
         checks: Checks | None,
         quarantine: Quarantine,
-        tell: Callable[[Event], None],
+        emit: Callable[[Event], None],
     ) -> None:
         self.allocation = allocation
         self.checks = checks
         """None leaves only the log-in to check."""
         self.reference: Report | None = None
         """The preflight whose toolchain a spare must match."""
-        self._crew, self._quarantine, self._tell = crew, quarantine, tell
+        self._session, self._quarantine, self._emit = session, quarantine, emit
         self._barred: dict[str, Quarantined] = {}
         self._unstored: dict[str, Quarantined] = {}
         self._rejected: dict[str, float] = {}
@@ -53,10 +53,12 @@ class Roster:
     def has_spares(self) -> bool:
         return bool(self.allocation.spares)
 
-    def links_up(self) -> list[Link]:
-        return [link for link in map(self._crew.fleet.link, self.hosts) if link.is_up]
+    def connections_up(self) -> list[AgentConnection]:
+        return [
+            connection for connection in map(self._session.pool.connection, self.hosts) if connection.is_up
+        ]
 
-    def reseat(self, attempt: Attempt, more: Sequence[Host] = ()) -> None:
+    def restore_placement(self, attempt: Attempt, more: Sequence[Host] = ()) -> None:
         """Use the attempt's hosts, each with just the ranks that it had there. All others are spares."""
         known = {host.name: host for host in (*more, *self.hosts, *self.allocation.spares)}
         counts = Counter(rank.host for rank in attempt.ranks)
@@ -71,7 +73,7 @@ class Roster:
             return Report()
         if self.checks:
             return await recheck(
-                self._crew.fleet, allocation, self._crew.job, self.checks, key=self._crew.key
+                self._session.pool, allocation, self._session.job, self.checks, key=self._session.key
             )
         return Report(findings=await self._check_logins(allocation.hosts))
 
@@ -80,33 +82,33 @@ class Roster:
         with suppress(Exception):
             records = await asyncio.wait_for(in_thread(self._quarantine.records), _STORE_TIMEOUT)
             self._barred = {record.identity: record for record in records}
-        return [cause for link in self.links_up() if (cause := self._bar_on(link))]
+        return [cause for connection in self.connections_up() if (cause := self._bar_on(connection))]
 
-    async def spare_links(self) -> list[Link]:
+    async def spare_connections(self) -> list[AgentConnection]:
         """A few spares that answer."""
         with suppress(HorovodError):
-            answers = await self._crew.fleet.connect(self.allocation.spares[:_WITNESSES], wait=0)
+            answers = await self._session.pool.connect(self.allocation.spares[:_WITNESSES], wait=0)
             return list(answers.values.values())
         return []
 
-    async def condemn(self, names: Collection[str], cause: Cause, seconds: float) -> None:
-        links = (self._crew.fleet.link(host) for host in self.hosts if host.name in names)
-        for link in (link for link in links if link.connections):
+    async def quarantine(self, names: Collection[str], cause: Cause, seconds: float) -> None:
+        connections = (self._session.pool.connection(host) for host in self.hosts if host.name in names)
+        for connection in (connection for connection in connections if connection.logins):
             record = Quarantined(
-                identity=link.machine.identity,
-                host=link.name,
+                identity=connection.machine.identity,
+                host=connection.name,
                 category=cause.category,
                 reason=cause.summary,
                 since=now(),
                 until=now() + timedelta(seconds=seconds),
             )
-            message = record.as_cause(link.name).summary
+            message = record.as_cause(connection.name).summary
             try:
                 await asyncio.wait_for(in_thread(lambda: self._quarantine.add(record)), _STORE_TIMEOUT)  # noqa: B023
             except Exception as error:
                 self._unstored[record.identity] = record
                 message += f" This couldn't be stored for later runs: {error!r}."
-            self._tell(Event(kind="quarantined", message=message, hosts=[link.name]))
+            self._emit(Event(kind="quarantined", message=message, hosts=[connection.name]))
 
     async def replace(self, name: str, why: Cause, unfit: Collection[str] = ()) -> bool:
         """Put a checked spare in that host's place. `unfit` are hosts that the spare needn't reach."""
@@ -124,7 +126,7 @@ class Roster:
                     )
                     self._rejected[name] = time.monotonic()
                     message = f"{new.name} takes the place of {name} ({str(why).rstrip('.')})."
-                    self._tell(Event(kind="replaced", message=message, hosts=[name, new.name]))
+                    self._emit(Event(kind="replaced", message=message, hosts=[name, new.name]))
                     return True
         return False
 
@@ -144,36 +146,36 @@ class Roster:
         if problem:
             if spare.name not in self._rejected:
                 message = f"The spare {spare.name} can't be used: {problem.summary}"
-                self._tell(Event(kind="warning", message=message, hosts=[spare.name]))
+                self._emit(Event(kind="warning", message=message, hosts=[spare.name]))
             self._rejected[spare.name] = time.monotonic()
         return problem is None
 
     async def _problem_of(self, spare: Host, unfit: Collection[str]) -> Cause | None:
-        crew = self._crew
+        session = self._session
         if findings := await self._check_logins([spare]):
             return findings[0]
-        link = crew.fleet.link(spare)
-        if barred := self._bar_on(link):
+        connection = session.pool.connection(spare)
+        if barred := self._bar_on(connection):
             return barred
         try:
-            await crew.refuse_if_busy([link])
-            await upload([link], crew.job)
+            await session.refuse_if_busy([connection])
+            await upload([connection], session.job)
         except Failure as failure:
             return failure.cause
         if self.checks:
             others = self._without(unfit)
             findings = await check_spare(
-                crew.fleet, others, spare, crew.job, self.checks, self.reference, key=crew.key
+                session.pool, others, spare, session.job, self.checks, self.reference, key=session.key
             )
         return next((finding for finding in findings if finding.severity == "error"), None)
 
     async def _check_logins(self, hosts: list[Host]) -> list[Finding]:
-        causes = causes_of((await self._crew.fleet.connect(hosts, wait=0)).errors)
+        causes = causes_of((await self._session.pool.connect(hosts, wait=0)).errors)
         return [Finding(**cause.model_dump(), severity="error", check="login") for cause in causes]
 
-    def _bar_on(self, link: Link) -> Cause | None:
-        record = {**self._barred, **self._unstored}.get(link.machine.identity)
-        return record.as_cause(link.name) if record and record.holds else None
+    def _bar_on(self, connection: AgentConnection) -> Cause | None:
+        record = {**self._barred, **self._unstored}.get(connection.machine.identity)
+        return record.as_cause(connection.name) if record and record.holds else None
 
     def _without(self, names: Collection[str]) -> Allocation:
         hosts = [host for host in self.hosts if host.name not in names]

@@ -11,7 +11,7 @@ from prefect_horovod.launch.plan import Plan
 from prefect_horovod.model.cause import Cause, Sign
 from prefect_horovod.model.result import Attempt
 from prefect_horovod.remote.pool import ask_all
-from prefect_horovod.remote.session import Post
+from prefect_horovod.remote.session import HostSession
 from prefect_horovod.ssh.errors import RemoteError
 
 _MAY_BE_THE_LOAD = ("checkpoint", "user_code", "crash", "unknown")
@@ -23,41 +23,43 @@ _NOT_PROVEN_FIX = (
 
 async def judge_load(
     folder: CheckpointFolder,
-    posts: Sequence[Post],
+    host_sessions: Sequence[HostSession],
     plan: Plan,
     attempts: Sequence[Attempt],
     cause: Cause,
     signs: Sequence[Sign],
 ) -> Cause:
-    """The cause of the last attempt, whose `checkpoint_fault` this sets. `posts` are those that answer."""
+    """The cause of the last attempt, whose `checkpoint_fault` this sets. The hosts are those that answer."""
     attempt = attempts[-1]
     if attempt.resumed_from is None or cause.category not in _MAY_BE_THE_LOAD:
         return cause
-    if posts and not _has_loaded(attempt):
+    if host_sessions and not _has_loaded(attempt):
         with suppress(RemoteError):
-            if proven := await _look(folder, posts, plan, attempts, cause, signs):
+            if proven := await _look(folder, host_sessions, plan, attempts, cause, signs):
                 return proven
     return cause.model_copy(update={"fix": _NOT_PROVEN_FIX}) if cause.fix == BAD_CHECKPOINT.fix else cause
 
 
 async def _look(
     folder: CheckpointFolder,
-    posts: Sequence[Post],
+    host_sessions: Sequence[HostSession],
     plan: Plan,
     attempts: Sequence[Attempt],
     cause: Cause,
     signs: Sequence[Sign],
 ) -> Cause | None:
     attempt, which = attempts[-1], (attempts[-1].resumed_from, attempts[-1].resumed_stamp)
-    found, _ = await folder.checkpoints(posts[0], plan)
+    found, _ = await folder.checkpoints(host_sessions[0], plan)
     saved = next((each for each in found if (each.step, each.stamp) == which), None)
     if saved is None:
         return None
-    first = await folder.examine(posts[0], saved, read=True)
+    first = await folder.examine(host_sessions[0], saved, read=True)
     if first.size is None:
         return None
-    culprits = [post for post in posts[1:] if post.name in cause.hosts]
-    views = (await ask_all(culprits, lambda post: folder.examine(post, saved, read=False))).values
+    culprits = [host_session for host_session in host_sessions[1:] if host_session.name in cause.hosts]
+    views = (
+        await ask_all(culprits, lambda host_session: folder.examine(host_session, saved, read=False))
+    ).values
     if blind := [name for name, view in views.items() if view.size != first.size]:
         attempt.checkpoint_fault = "unseen"
         return unseen_cause(blind, f"the checkpoint {saved.path}", [cause.summary, *cause.evidence])

@@ -6,13 +6,13 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import NoReturn
 
-from prefect_horovod.agent.checkpoints import STALE_AFTER
+from prefect_horovod.agent.server.checkpoints import STALE_AFTER
 from prefect_horovod.model.cause import Cause
 from prefect_horovod.model.events import Event, now
 from prefect_horovod.model.host import Host
 from prefect_horovod.model.result import Attempt, Unstopped
-from prefect_horovod.remote.connection import Link
-from prefect_horovod.remote.session import Crew, is_cut_off
+from prefect_horovod.remote.connection import AgentConnection
+from prefect_horovod.remote.session import JobSession, is_cut_off
 from prefect_horovod.ssh.errors import RemoteError
 
 _SWEEP_EVERY, _SWEEP_TIMEOUT = 1, 20
@@ -20,11 +20,11 @@ _SWEEP_EVERY, _SWEEP_TIMEOUT = 1, 20
 
 class PendingCleanup:
     def __init__(
-        self, crew: Crew, attempts: Callable[[], Sequence[Attempt]], tell: Callable[[Event], None]
+        self, session: JobSession, attempts: Callable[[], Sequence[Attempt]], emit: Callable[[Event], None]
     ) -> None:
         self.harmless: set[str] = set()
         """Cut off from their peers, or what is left there has a SIGKILL waiting and will never run again."""
-        self._crew, self._attempts, self._tell = crew, attempts, tell
+        self._session, self._attempts, self._emit = session, attempts, emit
 
     def __iter__(self) -> Iterator[str]:
         return (each.host.name for each in self._left())
@@ -35,7 +35,7 @@ class PendingCleanup:
 
     def complete_old_record(self, known: Sequence[Host]) -> None:
         """One from before `unstopped` has only the hosts' names."""
-        hosts, lasts = {host.name: host for host in known}, self._crew.job.lease + self._crew.job.grace
+        hosts, lasts = {host.name: host for host in known}, self._session.job.lease + self._session.job.grace
         for attempt in self._last_launched():
             if attempt.unstopped is None and attempt.ended_at:
                 lease_ends = attempt.ended_at + timedelta(seconds=min(1e9, lasts))
@@ -44,7 +44,7 @@ class PendingCleanup:
                     for name in attempt.unconfirmed_hosts
                 ]
 
-    async def dangers(self, witnesses: Sequence[Link], folder_quiet_for: float) -> list[Cause]:
+    async def dangers(self, witnesses: Sequence[AgentConnection], folder_quiet_for: float) -> list[Cause]:
         """Old ranks that may still run, and write to the checkpoints that new ones would."""
         for each in self._in_doubt():
             is_quiet = each.marks_folder and folder_quiet_for >= STALE_AFTER
@@ -80,19 +80,19 @@ class PendingCleanup:
         return left
 
     async def _sweep(self, unstopped: Unstopped) -> None:
-        post = self._crew.post(unstopped.host)
-        post.forget_claim()
+        host_session = self._session.host(unstopped.host)
+        host_session.forget_claim()
         with suppress(RemoteError):
-            if await post.call_within(_SWEEP_TIMEOUT, "stop.the_rest"):
-                self.harmless.add(post.name)
+            if await host_session.call_within(_SWEEP_TIMEOUT, "stop.the_rest"):
+                self.harmless.add(host_session.name)
                 return
-            await self._crew.dismiss([post])
-            self.harmless.discard(post.name)
+            await self._session.release_hosts([host_session])
+            self.harmless.discard(host_session.name)
             for attempt in self._attempts():
                 if attempt.unstopped:
                     attempt.unstopped = [each for each in attempt.unstopped if each is not unstopped]
-            message = f"{post.name} answers again, and nothing of the old attempt runs there."
-            self._tell(Event(kind="notice", message=message, hosts=[post.name]))
+            message = f"{host_session.name} answers again, and nothing of the old attempt runs there."
+            self._emit(Event(kind="notice", message=message, hosts=[host_session.name]))
 
 
 def _danger(unstopped: Unstopped) -> Cause:

@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from pydantic import Field
 
-from prefect_horovod.checkpoints.resume import condemned, gains
+from prefect_horovod.checkpoints.resume import damaged_attempts, gains
 from prefect_horovod.model.base import Settings
 from prefect_horovod.model.cause import Category, Cause
 from prefect_horovod.model.folding import fold_hosts
@@ -128,7 +128,7 @@ def _by_cause(
             return "stop", "the checkpoint wasn't one that we chose"
         if failed.checkpoint_fault != "damaged":
             return "retry", "from the same checkpoint, since nothing shows that it is damaged"
-        if not any(each is failed for each in condemned(attempts, policy.fallbacks)):
+        if not any(each is failed for each in damaged_attempts(attempts, policy.fallbacks)):
             return "stop", f"`fallbacks` allows going back over {policy.fallbacks} damaged checkpoint(s) only"
         return "retry", f"from the checkpoint before step {failed.resumed_from}"
     if category == "user_code" and any(_category(attempt) == category for attempt in streak[:-1]):

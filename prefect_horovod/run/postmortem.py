@@ -10,15 +10,15 @@ from prefect_horovod.model.folding import fold_hosts
 from prefect_horovod.model.job import Job
 from prefect_horovod.model.result import Attempt
 from prefect_horovod.preflight import Report
-from prefect_horovod.remote.session import Post
+from prefect_horovod.remote.session import HostSession
 from prefect_horovod.run import attempt as entry
 from prefect_horovod.run import completion
 from prefect_horovod.run.diagnosis import Diagnosis, diagnose_safely
-from prefect_horovod.run.host_pool import Roster
+from prefect_horovod.run.host_pool import HostPool
 from prefect_horovod.run.load_failures import judge_load
 from prefect_horovod.run.policy import Policy, followed_the_rank
-from prefect_horovod.run.recorder import Ledger
-from prefect_horovod.supervise.checkpoint_monitor import FolderWatch
+from prefect_horovod.run.recorder import RunRecorder
+from prefect_horovod.supervise.checkpoint_monitor import CheckpointMonitor
 from prefect_horovod.supervise.supervisor import Ending, Supervisor
 
 # The ranks were well, so the hosts needn't be looked at.
@@ -29,29 +29,33 @@ _NO_FAULT_OF_THE_HOSTS = ("cancelled", "deadline", "lease_ended", "forgotten", "
 class Postmortem:
     job: Job
     policy: Policy
-    ledger: Ledger
-    roster: Roster
+    recorder: RunRecorder
+    host_pool: HostPool
     resumer: Resumer | None
 
     async def complete(
-        self, supervisor: Supervisor, ending: Ending, known: Cause | None, watch: FolderWatch | None
+        self, supervisor: Supervisor, ending: Ending, known: Cause | None, watch: CheckpointMonitor | None
     ) -> Report | None:
         """Fill in the last attempt, with its cause. Gives the check of the hosts, if one was made."""
-        attempts, attempt = self.ledger.result.attempts, self.ledger.result.attempts[-1]
-        posts = [feed.post for feed in supervisor.feeds if feed.name not in ending.unconfirmed]
+        attempts, attempt = self.recorder.result.attempts, self.recorder.result.attempts[-1]
+        host_sessions = [
+            monitor.host_session for monitor in supervisor.monitors if monitor.name not in ending.unconfirmed
+        ]
         entry.refresh(attempt, supervisor)
         if self.resumer:
             plan = supervisor.launch.plan
-            attempt.saved_step, is_finished = await self.resumer.look_afterwards(posts, plan, attempts)
+            attempt.saved_step, is_finished = await self.resumer.look_afterwards(
+                host_sessions, plan, attempts
+            )
             if is_finished and not (ending.evidence and ending.evidence.trigger == "inner_launcher"):
                 ending = Ending(None, ending.unconfirmed)
-        if watch and posts:
-            await watch.look_once_more(posts[0])
+        if watch and host_sessions:
+            await watch.look_once_more(host_sessions[0])
         check, diagnosis = None, None
         if evidence := ending.evidence:
             if evidence.trigger not in _NO_FAULT_OF_THE_HOSTS:
-                check = await self.roster.check(without=ending.unconfirmed)
-            diagnosis = await self._diagnose(supervisor, evidence, check, known, posts)
+                check = await self.host_pool.check(without=ending.unconfirmed)
+            diagnosis = await self._diagnose(supervisor, evidence, check, known, host_sessions)
         # Nothing is awaited from here on, so a cancel finds the attempt either open or whole.
         entry.finish(attempt, supervisor, ending, diagnosis, self.job)
         if diagnosis:
@@ -64,7 +68,7 @@ class Postmortem:
 
     def judge_exit(self, attempt: Attempt, read_all: bool) -> None:
         """Its ranks have all exited with 0. Short of its last step, that is a cause or a warning."""
-        progress, result = self.job.progress, self.ledger.result
+        progress, result = self.job.progress, self.recorder.result
         launched = [each for each in result.attempts if each.ranks]
         step = completion.short_at(launched, progress, read_all)
         if step is None or not progress or not progress.total_steps:
@@ -82,38 +86,44 @@ class Postmortem:
         evidence: Evidence,
         check: Report | None,
         known: Cause | None,
-        posts: list[Post],
+        host_sessions: list[HostSession],
     ) -> Diagnosis:
-        attempts, attempt = self.ledger.result.attempts, self.ledger.result.attempts[-1]
+        attempts, attempt = self.recorder.result.attempts, self.recorder.result.attempts[-1]
         evidence.resumed_from = attempt.resumed_from
         for host in evidence.hosts:
             host.findings = [each for each in check.findings if host.name in each.hosts] if check else []
-        self.ledger.write_evidence(attempt.number, evidence)
+        self.recorder.write_evidence(attempt.number, evidence)
         diagnosis = await diagnose_safely(evidence, self.job.signs, known)
         if self.resumer:
             plan, folder = supervisor.launch.plan, self.resumer.folder
-            diagnosis.cause = await judge_load(folder, posts, plan, attempts, diagnosis.cause, self.job.signs)
+            diagnosis.cause = await judge_load(
+                folder, host_sessions, plan, attempts, diagnosis.cause, self.job.signs
+            )
             if attempt.checkpoint_fault == "damaged":
-                attempt.saved_step, _ = await self.resumer.look_afterwards(posts, plan, attempts)
+                attempt.saved_step, _ = await self.resumer.look_afterwards(host_sessions, plan, attempts)
         judged = [*attempts[:-1], attempt.model_copy(update={"cause": diagnosis.cause})]
         # A fault that goes with the rank from host to host would take one spare after another.
         if self.policy.quarantine_for and not followed_the_rank(judged):
-            await self.roster.condemn(diagnosis.broken_hosts, diagnosis.cause, self.policy.quarantine_for)
+            await self.host_pool.quarantine(
+                diagnosis.broken_hosts, diagnosis.cause, self.policy.quarantine_for
+            )
         return diagnosis
 
     def _warn_of_missing_logs(self, supervisor: Supervisor) -> None:
-        if names := [feed.name for feed in supervisor.feeds if not feed.is_drained]:
+        if names := [monitor.name for monitor in supervisor.monitors if not monitor.is_drained]:
             self._warn(
                 f"Every rank has exited with 0, but we lack the end of the logs from {fold_hosts(names)}."
             )
 
     def _warn(self, message: str) -> None:
-        self.ledger.event(Event(kind="warning", message=message))
+        self.recorder.event(Event(kind="warning", message=message))
 
 
 def _has_read_all(supervisor: Supervisor) -> bool:
     """Of the output that has the steps in it. Ranks go in step, so one host's will do."""
-    pace = supervisor.pace
-    drained = [feed.name for feed in supervisor.feeds if feed.is_drained]
-    is_whole = len(drained) == len(supervisor.feeds) or any(name in pace.hosts_with_steps for name in drained)
-    return is_whole and not pace.has_unread_steps
+    tracker = supervisor.tracker
+    drained = [monitor.name for monitor in supervisor.monitors if monitor.is_drained]
+    is_whole = len(drained) == len(supervisor.monitors) or any(
+        name in tracker.hosts_with_steps for name in drained
+    )
+    return is_whole and not tracker.has_unread_steps

@@ -59,7 +59,7 @@ def find_own_result(folder: RunFolder, key: str, job: Job) -> Result | None:
     return found
 
 
-class Ledger(Observer):
+class RunRecorder(Observer):
     """Nothing here waits for the disk once it is made, and nothing that its observer raises gets through."""
 
     def __init__(
@@ -159,7 +159,7 @@ class Ledger(Observer):
         self.result.status, self.result.cause = status, cause
         if event:
             self.event(event)
-        self._writes.put(self.folder.give_up_ballast)
+        self._writes.put(self.folder.free_reserved_space)
         self.save()
         self._writes.put(self.folder.forget_stop)
 

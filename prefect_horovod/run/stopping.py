@@ -9,13 +9,13 @@ from prefect_horovod.model.errors import BadInput
 from prefect_horovod.model.host import Host, SSHSettings
 from prefect_horovod.model.result import Result
 from prefect_horovod.model.run_folder import RunFolder
-from prefect_horovod.remote.pool import Fleet
-from prefect_horovod.remote.session import Crew
+from prefect_horovod.remote.pool import ConnectionPool
+from prefect_horovod.remote.session import JobSession
 from prefect_horovod.run.machine import Run
 from prefect_horovod.run.pending import PendingCleanup
 from prefect_horovod.run.policy import Policy
 from prefect_horovod.run.quarantine import QuarantineFolder
-from prefect_horovod.run.recorder import Ledger, Stored, read_stored
+from prefect_horovod.run.recorder import RunRecorder, Stored, read_stored
 from prefect_horovod.ssh.errors import RemoteError
 
 _LAUNCHERS_TURN = 45
@@ -54,35 +54,35 @@ def _hosts_of(result: Result, stored: Stored) -> list[Host]:
 
 
 async def _take_over(folder: RunFolder, key: str, stored: Stored, allocation: Allocation) -> None:
-    ledger = Ledger(folder, key, allocation, stored.job)
+    recorder = RunRecorder(folder, key, allocation, stored.job)
     label, quarantine = f"the run in {folder.path}", QuarantineFolder()
     run = Run(
-        allocation, stored.job, ledger, label=label, policy=Policy(), checks=None, quarantine=quarantine
+        allocation, stored.job, recorder, label=label, policy=Policy(), checks=None, quarantine=quarantine
     )
-    run.crew.has_secrets = False
+    run.session.has_secrets = False
     try:
         if run.result.attempts:
             await run.look_for_job()
             await _sweep(run.pending, run.result)
         await run.cancel(stored.job.grace)
         if run.result.attempts and run.result.status != "running" and not run.pending.is_dangerous:
-            await _release_checkpoints(run.crew, run.pending, allocation)
+            await _release_checkpoints(run.session, run.pending, allocation)
     finally:
         await run.close()
 
 
 async def _confirm(folder: RunFolder, result: Result, stored: Stored, allocation: Allocation) -> None:
     """Of a run that has ended, stop what may be left."""
-    async with Fleet(allocation.ssh) as fleet:
-        crew = Crew(fleet, stored.job, result.key, f"the run in {folder.path}")
-        crew.has_secrets = False
-        pending = PendingCleanup(crew, lambda: result.attempts, result.events.append)
+    async with ConnectionPool(allocation.ssh) as pool:
+        session = JobSession(pool, stored.job, result.key, f"the run in {folder.path}")
+        session.has_secrets = False
+        pending = PendingCleanup(session, lambda: result.attempts, result.events.append)
         pending.complete_old_record(allocation.hosts)
-        await crew.look_for_job(allocation.hosts)
+        await session.look_for_job(allocation.hosts)
         await _sweep(pending, result)
         if not pending.is_dangerous:
-            await _release_checkpoints(crew, pending, allocation)
-            await crew.dismiss()
+            await _release_checkpoints(session, pending, allocation)
+            await session.release_hosts()
     folder.write_result(result)
 
 
@@ -92,9 +92,9 @@ async def _sweep(pending: PendingCleanup, result: Result) -> None:
         last.unconfirmed_hosts = [name for name in pending if name in last.hosts]
 
 
-async def _release_checkpoints(crew: Crew, pending: PendingCleanup, allocation: Allocation) -> None:
+async def _release_checkpoints(session: JobSession, pending: PendingCleanup, allocation: Allocation) -> None:
     """The hosts know the folder from their plans. This claims them too, so that they can be dismissed."""
-    posts = [crew.post(host) for host in allocation.hosts if host.name not in pending]
-    for post in (await crew.reclaim(posts))[:2]:
+    host_sessions = [session.host(host) for host in allocation.hosts if host.name not in pending]
+    for host_session in (await session.reclaim(host_sessions))[:2]:
         with suppress(RemoteError):
-            await post.call_within(_HOST_TIMEOUT, "checkpoints.release_planned")
+            await host_session.call_within(_HOST_TIMEOUT, "checkpoints.release_planned")

@@ -14,11 +14,11 @@ from prefect_horovod.model.job import Job
 from prefect_horovod.preflight import Checks
 from prefect_horovod.run import Policy
 from prefect_horovod.sagemaker.container import Container
-from prefect_horovod.sagemaker.door import find_sshd, open_door
 from prefect_horovod.sagemaker.hostname import hostname_variables
 from prefect_horovod.sagemaker.leader import Leader, Log
 from prefect_horovod.sagemaker.mpi_settings import mpi_settings
 from prefect_horovod.sagemaker.program import fetch_code, install_requirements, program_command
+from prefect_horovod.sagemaker.ssh_access import find_sshd, open_door
 from prefect_horovod.sagemaker.verdict import Verdict
 from prefect_horovod.sagemaker.worker import follow
 

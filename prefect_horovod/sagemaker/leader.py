@@ -14,10 +14,10 @@ from prefect_horovod.model.host import Host, SSHSettings
 from prefect_horovod.model.job import Job
 from prefect_horovod.model.run_folder import RunFolder
 from prefect_horovod.preflight import Checks
-from prefect_horovod.report.narrator import Narrator
+from prefect_horovod.report.log_observer import LogObserver
 from prefect_horovod.run import Policy, run_job
 from prefect_horovod.sagemaker.container import Container
-from prefect_horovod.sagemaker.door import Door
+from prefect_horovod.sagemaker.ssh_access import SshAccess
 from prefect_horovod.sagemaker.verdict import STOPPED, Verdict
 from prefect_horovod.sagemaker.workers import Workers
 
@@ -39,7 +39,7 @@ class Leader:
     log: Log
     stop: asyncio.Event
 
-    async def lead(self, door: Door | None, wait: float) -> Verdict:
+    async def lead(self, door: SshAccess | None, wait: float) -> Verdict:
         """Without a `door`, this container is the only one."""
         workers = Workers(self.hosts, door, self.stop) if door else None
         work = asyncio.create_task(self._work(door.ssh if door else SSHSettings(), workers, wait))
@@ -63,7 +63,7 @@ class Leader:
         name = os.environ.get("TRAINING_JOB_NAME", "local")
         key = hashlib.sha256(f"{name} {self.container.name}".encode()).hexdigest()[:12]
         self.log(logging.INFO, "All containers are ready.")
-        with Narrator(self.log) as narrator:
+        with LogObserver(self.log) as narrator:
             await run_job(
                 Allocation(hosts=self.hosts, ssh=ssh),
                 self.job,

@@ -6,8 +6,8 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from prefect_horovod.agent.masking import mask
-from prefect_horovod.agent.secret_names import secret_values
+from prefect_horovod.agent.runtime.masking import mask
+from prefect_horovod.agent.runtime.secret_names import secret_values
 from prefect_horovod.hosts.commands import run_command
 from prefect_horovod.model.cause import Cause
 from prefect_horovod.model.concurrency import in_thread

@@ -5,8 +5,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from prefect_horovod.agent.processes import read_bytes
-from prefect_horovod.agent.sagemaker import BEAT, HUNG_UP, STOPPING, VERDICT
+from prefect_horovod.agent.runtime.processes import read_bytes
+from prefect_horovod.agent.server.sagemaker import BEAT, HUNG_UP, STOPPING, VERDICT
 from prefect_horovod.model.cause import Cause
 from prefect_horovod.model.errors import Failure
 from prefect_horovod.sagemaker.verdict import STOPPED, Verdict

@@ -10,10 +10,10 @@ from prefect_horovod.model.cause import Cause
 from prefect_horovod.model.errors import Failure
 from prefect_horovod.model.folding import fold_hosts
 from prefect_horovod.model.host import Host
-from prefect_horovod.remote.connection import Link
+from prefect_horovod.remote.connection import AgentConnection
 from prefect_horovod.remote.failures import causes_of
-from prefect_horovod.remote.pool import Fleet
-from prefect_horovod.sagemaker.door import SHARED_KEY_FIX, Door
+from prefect_horovod.remote.pool import ConnectionPool
+from prefect_horovod.sagemaker.ssh_access import SHARED_KEY_FIX, SshAccess
 from prefect_horovod.sagemaker.verdict import Verdict
 from prefect_horovod.sagemaker.worker import SECURITY_GROUP_FIX
 from prefect_horovod.ssh.errors import RemoteError
@@ -26,14 +26,14 @@ _FIRST_NOTICE, _NOTICE_EVERY = 15, 120
 class Workers:
     """The leader is one of them, since its ranks too start through its sshd."""
 
-    def __init__(self, hosts: Sequence[Host], door: Door, stop: asyncio.Event) -> None:
+    def __init__(self, hosts: Sequence[Host], door: SshAccess, stop: asyncio.Event) -> None:
         self._door, self._stop = door, stop
-        self._fleet = Fleet(door.ssh)
+        self._pool = ConnectionPool(door.ssh)
         self._awaited: dict[str, RemoteError | None] = dict.fromkeys(host.name for host in hosts)
         self._verdict: Verdict | None = None
         self._ended = asyncio.Event()
         self._lines = {
-            host.name: asyncio.create_task(self._keep_line(self._fleet.link(host))) for host in hosts
+            host.name: asyncio.create_task(self._keep_line(self._pool.connection(host))) for host in hosts
         }
 
     async def wait_until_ready(self, seconds: float, log: Callable[[int, str], None]) -> None:
@@ -64,22 +64,24 @@ class Workers:
         for line in self._lines.values():
             line.cancel()
         await asyncio.gather(*self._lines.values(), return_exceptions=True)
-        await self._fleet.close()
+        await self._pool.close()
 
-    async def _keep_line(self, link: Link) -> None:
+    async def _keep_line(self, connection: AgentConnection) -> None:
         while True:
             try:
-                await link.connect()
+                await connection.connect()
                 verdict = self._verdict and self._verdict.model_dump()
                 folder = str(self._door.folder)
-                if await link.call("sagemaker.tell", deadline=_TELL_TIMEOUT, folder=folder, verdict=verdict):
+                if await connection.call(
+                    "sagemaker.tell", deadline=_TELL_TIMEOUT, folder=folder, verdict=verdict
+                ):
                     self._stop.set()
-                self._awaited.pop(link.name, None)
+                self._awaited.pop(connection.name, None)
                 if verdict:
-                    return link.drop()
+                    return connection.drop()
             except RemoteError as error:
-                if link.name in self._awaited:
-                    self._awaited[link.name] = error
+                if connection.name in self._awaited:
+                    self._awaited[connection.name] = error
                 await asyncio.sleep(_BEAT_EVERY)
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._ended.wait(), _BEAT_EVERY)

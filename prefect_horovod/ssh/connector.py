@@ -4,6 +4,7 @@ import asyncio
 import fnmatch
 import random
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache, cached_property
 
@@ -15,13 +16,17 @@ from asyncssh.mac import get_mac_algs
 from prefect_horovod.model.host import Host, SSHSettings
 from prefect_horovod.ssh.config import SSHConfig
 from prefect_horovod.ssh.destination import Destination, destination
-from prefect_horovod.ssh.errors import LoginFailed
+from prefect_horovod.ssh.errors import BROKEN, LoginFailed
 from prefect_horovod.ssh.host_keys import HostKeyCheck, KnownHosts
-from prefect_horovod.ssh.keys import Keyring, Offer
-from prefect_horovod.ssh.login_errors import jump_failure, login_failure, was_turned_away
+from prefect_horovod.ssh.keys import Credentials, Keyring
+from prefect_horovod.ssh.login_errors import agent_failure, jump_failure, login_failure, was_turned_away
 from prefect_horovod.ssh.routes import Direct, Route, ThroughCommand, ThroughJump
 
 Connection = asyncssh.SSHClientConnection
+Streams = tuple[
+    asyncssh.SSHWriter[bytes], asyncssh.SSHReader[bytes], asyncssh.SSHReader[bytes], Callable[[], None]
+]
+"""A command's input, output and errors, and the way to hang up on it."""
 
 LOGIN_TIMEOUT = 30
 # Each ProxyCommand may be a log-in to one bastion, whose sshd starts to drop them at ten.
@@ -31,7 +36,7 @@ _JUMP_KEEPALIVE = 3
 _FAST_CIPHERS = "^aes128-gcm@openssh.com,aes256-gcm@openssh.com"
 
 
-class Dialer:
+class SshConnector:
     def __init__(self, ssh: SSHSettings) -> None:
         self._ssh = ssh
         self._keyring = Keyring(ssh)
@@ -46,6 +51,21 @@ class Dialer:
         if host not in self._destinations:
             self._destinations[host] = await asyncio.to_thread(destination, host, self._ssh, self._config)
         return await self._connect(self._destinations[host])
+
+    async def run(self, host: Host, command: str) -> Streams:
+        """Start the command there, over a connection of its own. Raises as `connect` does."""
+        connection = await self.connect(host)
+        try:
+            async with asyncio.timeout(LOGIN_TIMEOUT):
+                stdin, stdout, stderr = await connection.open_session(
+                    command, encoding=None, request_pty=False, window=1 << 22
+                )
+        except BaseException as error:
+            connection.abort()
+            if isinstance(error, BROKEN):
+                raise agent_failure(host.name, self._ssh.python, error) from None
+            raise
+        return stdin, stdout, stderr, connection.abort
 
     async def close(self) -> None:
         while self._jumps:
@@ -93,7 +113,7 @@ class Dialer:
         except LoginFailed as failure:
             raise jump_failure(failure) from None
 
-    async def _log_in(self, route: Route, offer: Offer, check: HostKeyCheck) -> Connection:
+    async def _log_in(self, route: Route, offer: Credentials, check: HostKeyCheck) -> Connection:
         to = route.to
         try:
             connection: Connection = await asyncssh.connect(

@@ -34,7 +34,7 @@ class _KeyFile:
 
 
 @dataclass
-class Offer:
+class Credentials:
     keys: list[SSHKeyPair] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
     passed_over: list[str] = field(default_factory=list)
@@ -67,9 +67,9 @@ class Keyring:
         self._unlock = cache(self._import)  # Unlocking takes a while, by design.
 
     @asynccontextmanager
-    async def offer(self, to: Destination) -> AsyncIterator[Offer]:
+    async def offer(self, to: Destination) -> AsyncIterator[Credentials]:
         """Files are read for each log-in, since a certificate may be renewed many times during a job."""
-        options, offer = to.options, Offer(has_password=bool(self._ssh.password))
+        options, offer = to.options, Credentials(has_password=bool(self._ssh.password))
         given, named = self._given(), self._read(options.paths("identityfile"))
         # A key that was given for the hosts need not be the one for their jump host.
         has_choice = "identityfile" in options.values or (given and not to.is_jump)
@@ -135,7 +135,7 @@ class Keyring:
 
 
 @asynccontextmanager
-async def _agent_keys(options: Options, offer: Offer) -> AsyncIterator[Sequence[SSHKeyPair]]:
+async def _agent_keys(options: Options, offer: Credentials) -> AsyncIterator[Sequence[SSHKeyPair]]:
     path = options.get("identityagent", "SSH_AUTH_SOCK")
     if re.fullmatch(r"\$\w+|SSH_AUTH_SOCK", path):
         path = os.environ.get(path.removeprefix("$"), "")

@@ -9,7 +9,7 @@ import asyncssh
 
 from prefect_horovod.model.cause import Category, Cause
 from prefect_horovod.ssh.errors import NO_PYTHON, LoginFailed
-from prefect_horovod.ssh.keys import Offer
+from prefect_horovod.ssh.keys import Credentials
 from prefect_horovod.ssh.routes import Route
 
 _TIMEOUTS = (TimeoutError, asyncio.TimeoutError)
@@ -23,7 +23,7 @@ def was_turned_away(route: Route, error: Exception) -> bool:
     return isinstance(error, _HANG_UPS) and (not said or "exchange_identification" in said)
 
 
-def login_failure(route: Route, offer: Offer, error: Exception) -> LoginFailed:
+def login_failure(route: Route, offer: Credentials, error: Exception) -> LoginFailed:
     to = route.to
     # Through a jump host, all that we get is its sshd's words.
     words = error.reason if isinstance(error, asyncssh.ChannelOpenError) else ""
@@ -72,7 +72,7 @@ def jump_failure(jump: LoginFailed) -> LoginFailed:
     failure = LoginFailed(
         jump.cause.model_copy(update={"summary": f"The jump host failed. {jump.cause.summary}"})
     )
-    failure.passing = jump.passing
+    failure.transient = jump.transient
     return failure
 
 
@@ -90,7 +90,7 @@ def agent_failure(name: str, python: str | None, error: BaseException) -> LoginF
     return _failure(name, summary, fix)
 
 
-def _refusal(user: str, offer: Offer, gave_up: bool) -> tuple[str, str]:
+def _refusal(user: str, offer: Credentials, gave_up: bool) -> tuple[str, str]:
     tried = ", ".join(offer.names + ["the password"] * offer.has_password)
     notes = "".join(f" Note that {problem}." for problem in offer.passed_over)
     if not tried:
@@ -113,5 +113,5 @@ def _failure(name: str, wording: str, fix: str, address: str = "", category: Cat
     )
     failure.wording = wording
     # A booting host may refuse our key, or lack Python, until cloud-init is through.
-    failure.passing = True
+    failure.transient = True
     return failure

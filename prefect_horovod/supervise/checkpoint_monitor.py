@@ -14,7 +14,7 @@ from prefect_horovod.checkpoints.folder import CheckpointFolder, Listing
 from prefect_horovod.checkpoints.layout import top_pattern
 from prefect_horovod.model.events import Event
 from prefect_horovod.model.job import Job
-from prefect_horovod.remote.session import Post
+from prefect_horovod.remote.session import HostSession
 from prefect_horovod.ssh.errors import RemoteError
 from prefect_horovod.supervise.supervisor import Supervisor
 
@@ -22,11 +22,11 @@ _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 30
 _LAST_LOOK_TIMEOUT = 3
 
 
-class FolderWatch:
+class CheckpointMonitor:
     def __init__(
-        self, folder: CheckpointFolder, supervisor: Supervisor, job: Job, tell: Callable[[Event], None]
+        self, folder: CheckpointFolder, supervisor: Supervisor, job: Job, emit: Callable[[Event], None]
     ) -> None:
-        self._folder, self._supervisor, self._tell = folder, supervisor, tell
+        self._folder, self._supervisor, self._emit = folder, supervisor, emit
         limits = [limit / 4 for limit in (job.start_timeout, job.hang_timeout) if limit]
         self._longest_pause = min([_LONGEST_PAUSE_SECONDS, *limits])
         self._checkpoint = re.compile(top_pattern(folder.settings))
@@ -38,15 +38,15 @@ class FolderWatch:
         began = time.monotonic()
         while True:
             now = time.monotonic()
-            for feed in [feed for feed in self._supervisor.feeds if feed.is_in_touch(now)][:1]:
+            for monitor in [monitor for monitor in self._supervisor.monitors if monitor.is_in_touch(now)][:1]:
                 with suppress(RemoteError, ValidationError):
-                    self._take(await self._folder.contents(feed.post), feed.name)
+                    self._take(await self._folder.contents(monitor.host_session), monitor.name)
             await asyncio.sleep(min(self._longest_pause, _SHORTEST_PAUSE_SECONDS + (now - began) / 10))
 
-    async def look_once_more(self, post: Post) -> None:
+    async def look_once_more(self, host_session: HostSession) -> None:
         """At the end, since a short attempt may have ended between two looks."""
         with suppress(RemoteError, ValidationError):
-            self._warn_of_unmatched(await self._folder.contents(post, _LAST_LOOK_TIMEOUT))
+            self._warn_of_unmatched(await self._folder.contents(host_session, _LAST_LOOK_TIMEOUT))
 
     def _take(self, contents: Listing, host: str) -> None:
         last, self._last = self._last, contents
@@ -59,13 +59,13 @@ class FolderWatch:
             self._warn_of_unmatched(contents)
 
     def _count_as_progress(self, host: str, is_checkpoint: bool) -> None:
-        pace, now = self._supervisor.pace, time.monotonic()
+        tracker, now = self._supervisor.tracker, time.monotonic()
         self._changes += 1
         # The first file may be a copy of its settings, written long before it has started up.
-        if pace.last is None and self._changes == 1 and not is_checkpoint:
-            pace.began = now
+        if tracker.last is None and self._changes == 1 and not is_checkpoint:
+            tracker.began = now
         else:
-            pace.mark(host, None, now)
+            tracker.mark(host, None, now)
 
     def _warn_of_unmatched(self, contents: Listing) -> None:
         if (unmatched := self._unmatched(contents)) and not self._has_warned:
@@ -74,7 +74,7 @@ class FolderWatch:
                 f"{contents.root} has gained files such as {unmatched[-1]}, but none matches the checkpoint "
                 f"pattern {self._folder.settings.pattern!r}. After a failure we would have to stop."
             )
-            self._tell(Event(kind="warning", message=message))
+            self._emit(Event(kind="warning", message=message))
 
     def _unmatched(self, contents: Listing) -> list[str]:
         since = contents.marker.since if contents.marker else None

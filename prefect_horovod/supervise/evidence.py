@@ -7,8 +7,8 @@ from typing import Any
 from prefect_horovod.model.evidence import Evidence, HostEvidence, Raised, RankEvidence, Trigger
 from prefect_horovod.model.stacks import Process
 from prefect_horovod.remote.pool import ask_all
-from prefect_horovod.supervise.host_monitor import Feed
-from prefect_horovod.supervise.progress import Pace
+from prefect_horovod.supervise.host_monitor import HostMonitor
+from prefect_horovod.supervise.progress import ProgressTracker
 from prefect_horovod.supervise.states import Note, State
 
 _TIMEOUT = 5
@@ -16,35 +16,35 @@ _TAIL, _LEAST_TAIL, _ALL_TAILS = 64 << 10, 4 << 10, 32 << 20
 
 
 async def gather(
-    feeds: Sequence[Feed], number: int, trigger: Trigger, pace: Pace, may_signal: bool
+    monitors: Sequence[HostMonitor], number: int, trigger: Trigger, tracker: ProgressTracker, may_signal: bool
 ) -> Evidence:
     """A host that doesn't answer is described by its last news, and isn't yet marked as lost.
 
     `may_signal` gives more stacks, at a small risk of a crash: it is for ranks that are about to be ended.
     """
-    ranks = sum(len(feed.host.ranks) for feed in feeds)
+    ranks = sum(len(monitor.host.ranks) for monitor in monitors)
     tail_size = max(_LEAST_TAIL, min(_TAIL, _ALL_TAILS // ranks))
     answers = await ask_all(
-        (feed.post for feed in feeds if not feed.cut_off),
-        lambda post: post.call_within(
+        (monitor.host_session for monitor in monitors if not monitor.cut_off),
+        lambda host_session: host_session.call_within(
             _TIMEOUT, "evidence.gather", number=number, tail_size=tail_size, may_signal=may_signal
         ),
     )
     now = time.monotonic()
-    witnesses = [_Witness(feed, answers.values.get(feed.name), now) for feed in feeds]
+    witnesses = [_Witness(monitor, answers.values.get(monitor.name), now) for monitor in monitors]
     mpirun = witnesses[0].report.states.get("mpirun")
     if mpirun and not witnesses[0].report.ended_by_itself(mpirun):
         mpirun = None
-    silence, unmatched = pace.silence(now), pace.unmatched
+    silence, unmatched = tracker.silence(now), tracker.unmatched
     return Evidence(
         trigger=trigger,
         silence=max([silence, *(witness.report.silence or 0 for witness in witnesses)]),
-        made_progress=pace.last is not None,
+        made_progress=tracker.last is not None,
         unmatched_line=unmatched.line if unmatched and now - unmatched.last < silence / 2 else None,
         ranks=[
-            witness.of_rank(rank, pace, mpirun_ended=mpirun is not None)
+            witness.of_rank(rank, tracker, mpirun_ended=mpirun is not None)
             for witness in witnesses
-            for rank in witness.feed.host.ranks
+            for rank in witness.monitor.host.ranks
         ],
         hosts=[witness.of_host() for witness in witnesses],
         mpirun_exit_code=mpirun.exit_code if mpirun else None,
@@ -54,25 +54,25 @@ async def gather(
 
 
 class _Witness:
-    def __init__(self, feed: Feed, answer: dict[str, Any] | None, now: float) -> None:
-        self.feed = feed
+    def __init__(self, monitor: HostMonitor, answer: dict[str, Any] | None, now: float) -> None:
+        self.monitor = monitor
         if answer:
-            feed.take_report(answer["report"], now)
-        self.report = feed.report
+            monitor.take_report(answer["report"], now)
+        self.report = monitor.report
         self._answer = answer or {}
         self._now = now
-        self._host_now: float = self._answer.get("now", feed.host_time(now))
+        self._host_now: float = self._answer.get("now", monitor.host_time(now))
         if answer:
-            feed.heard = now
+            monitor.heard = now
 
     def tail(self, name: str) -> str:
         return str(self._answer.get("tails", {}).get(name, ""))
 
     def of_host(self) -> HostEvidence:
-        machine = getattr(self.feed.post.link, "machine", None)
+        machine = getattr(self.monitor.host_session.connection, "machine", None)
         return HostEvidence(
-            name=self.feed.name,
-            aliases=[self.feed.host.mpi_name, *([machine.hostname] if machine else [])],
+            name=self.monitor.name,
+            aliases=[self.monitor.host.mpi_name, *([machine.hostname] if machine else [])],
             lost=self.report.restarted,
             restarted=self.report.restarted,
             unheard=not self._answer,
@@ -82,18 +82,18 @@ class _Witness:
             daemon_log=self.tail("daemon"),
         )
 
-    def of_rank(self, rank: int, pace: Pace, mpirun_ended: bool) -> RankEvidence:
+    def of_rank(self, rank: int, tracker: ProgressTracker, mpirun_ended: bool) -> RankEvidence:
         state = self.report.rank(rank)
         found = RankEvidence(
             rank=rank,
-            host=self.feed.name,
+            host=self.monitor.name,
             started=state is not None,
-            silent_for=self._now - pace.by_rank[rank] if rank in pace.by_rank else None,
+            silent_for=self._now - tracker.by_rank[rank] if rank in tracker.by_rank else None,
             processes=[Process(**each) for each in self._answer.get("stacks", {}).get(f"rank-{rank}", [])],
             log_tail=self.tail(f"rank-{rank}"),
         )
         if state is None:
-            if rank in self.feed.finished:
+            if rank in self.monitor.finished:
                 found.started, found.exit_code = True, 0
             return found
         found.pids = list(dict.fromkeys([state.child[0], *(process.pid for process in found.processes)]))

@@ -10,10 +10,10 @@ from prefect_horovod.launch.plan import HostPlan
 from prefect_horovod.model.events import Observer
 from prefect_horovod.model.job import Job
 from prefect_horovod.remote.errors import NoAnswer
-from prefect_horovod.remote.session import Post
+from prefect_horovod.remote.session import HostSession
 from prefect_horovod.ssh.errors import RemoteError
 from prefect_horovod.supervise.logs import AttemptLogs
-from prefect_horovod.supervise.progress import Pace
+from prefect_horovod.supervise.progress import ProgressTracker
 from prefect_horovod.supervise.states import HostReport
 
 _ANSWER_TIMEOUT = 8
@@ -22,20 +22,20 @@ _LONGEST_PAUSE_TO_RECONNECT = 2
 _FINDING_ITS_FEET = 1.5
 
 
-class Feed:
+class HostMonitor:
     def __init__(
         self,
-        post: Post,
+        host_session: HostSession,
         host: HostPlan,
         number: int,
         job: Job,
         logs: AttemptLogs,
-        pace: Pace,
+        tracker: ProgressTracker,
         observer: Observer,
         on_change: Callable[[], None],
     ) -> None:
-        self.name = post.name
-        self.post = post
+        self.name = host_session.name
+        self.host_session = host_session
         self.host = host
         self.boot: str | None = None
         """The host's at the launch, if that is known."""
@@ -52,7 +52,7 @@ class Feed:
         """Its peers can't reach it either."""
         self.is_drained = False
         self._number, self._logs = number, logs
-        self._pace, self._observer, self._on_change = pace, observer, on_change
+        self._tracker, self._observer, self._on_change = tracker, observer, on_change
         self._seen: Any = None
         self._relayed: list[str] = []
         self._clock = (0.0, self.heard)  # The host's time, and ours at that moment.
@@ -87,7 +87,7 @@ class Feed:
                 behind, printed = await self._fetch(self.heartbeat)
             except RemoteError as error:
                 if isinstance(error, NoAnswer):
-                    self.post.link.drop()
+                    self.host_session.connection.drop()
                 await asyncio.sleep(min(self.failures * 0.25, _LONGEST_PAUSE_TO_RECONNECT))
                 self.failures += 1
                 continue
@@ -99,7 +99,7 @@ class Feed:
 
     async def drain(self) -> None:
         """Copy the rest, now that nothing writes any more."""
-        await self.post.call_within(_ANSWER_TIMEOUT, "watch.collect_files", number=self._number)
+        await self.host_session.call_within(_ANSWER_TIMEOUT, "watch.collect_files", number=self._number)
         while (await self._fetch(0))[0]:
             while self._logs.is_backed_up:
                 if self._logs.disk.is_stuck:
@@ -115,7 +115,7 @@ class Feed:
     def take_report(self, seen: Any, now: float) -> None:
         report = HostReport.model_validate(seen)
         if report.forgotten and self.boot:
-            report.restarted = self.boot != self.post.link.machine.boot
+            report.restarted = self.boot != self.host_session.connection.machine.boot
         report.states = self.report.states | report.states  # A state whose file is deleted still held.
         for rank in self.host.ranks:
             state, before = report.rank(rank), self.report.rank(rank)
@@ -123,14 +123,14 @@ class Feed:
                 self.finished.add(rank)
             # Output that a full disk swallowed is progress that we can't read.
             if state and state.dropped_until > (before.dropped_until if before else 0):
-                self._pace.mark(self.name, rank, now)
+                self._tracker.mark(self.name, rank, now)
         self._seen, self.report = seen, report
         self._on_change()
 
     async def _fetch(self, wait: float) -> tuple[bool, bool]:
         """Returns whether the host has more output, and whether it sent any."""
         is_held_back = self._logs.is_backed_up
-        news, blob = await self.post.call_bulk(
+        news, blob = await self.host_session.call_bulk(
             "watch.news",
             deadline=wait + _ANSWER_TIMEOUT,
             number=self._number,
@@ -143,16 +143,16 @@ class Feed:
         # The gap may be ours too: this machine may have slept.
         if self.failures or now - self.heard > self.heartbeat + 2:
             self._settled = now + _FINDING_ITS_FEET
-            self._pace.note_blindness()
+            self._tracker.note_blindness()
         self.heard, self.failures, self.cut_off, self._clock = now, 0, False, (news["now"], now)
         if is_held_back and news["ends"] != self._ends:
-            self._pace.mark(self.name, None, now)
+            self._tracker.mark(self.name, None, now)
         self._ends, position = news["ends"], 0
         for name, offset, size in news["chunks"]:
             self._take_output(name, offset, blob[position : position + size], now)
             position += size
         for file in news["growth"]:
-            self._pace.take_growth(self.name, file["path"], int(file["name"][5:]), file["text"], now)
+            self._tracker.take_growth(self.name, file["path"], int(file["name"][5:]), file["text"], now)
         for name, arguments in news["relay"].items():
             self._relayed.append(name)
             self.requests.put_nowait(arguments)
@@ -172,7 +172,7 @@ class Feed:
 
     def _read(self, name: str, data: bytes, now: float) -> None:
         if name.startswith(("rank-", "file-")):
-            self._pace.take_output(self.name, name, _rank_of(name), data, now)
+            self._tracker.take_output(self.name, name, _rank_of(name), data, now)
 
     def _start_log(self, name: str) -> None:
         self._offsets[name] = 0

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from prefect_horovod.agent.capped_log import CappedLog
+from prefect_horovod.agent.runtime.capped_log import CappedLog
 from prefect_horovod.model.disk_queue import DiskQueue
 from prefect_horovod.model.run_folder import RunFolder
 

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 
-from prefect_horovod.agent.masking import MASK
+from prefect_horovod.agent.runtime.masking import MASK
 from prefect_horovod.model.job import Progress
 from prefect_horovod.supervise.noise import NoiseFilter
 from prefect_horovod.supervise.steps import LoggedStep, StepReader
@@ -39,7 +39,7 @@ class Unmatched:
     count: int = 0
 
 
-class Pace:
+class ProgressTracker:
     """Times are the launcher's monotonic clock."""
 
     def __init__(self, settings: Progress | None, began: float, longest_gap: float = 0) -> None:

@@ -19,8 +19,8 @@ from prefect_horovod.model.result import Result
 from prefect_horovod.preflight import Checks, Report
 from prefect_horovod.run import Policy
 from prefect_horovod.tasks import keys
-from prefect_horovod.tasks.bridge import Bridge
 from prefect_horovod.tasks.checking import check_hosts
+from prefect_horovod.tasks.loop_thread import LoopThread
 from prefect_horovod.tasks.training import Training
 
 __all__ = ["launch", "preflight", "provision_hosts", "should_retry", "train"]
@@ -32,7 +32,7 @@ RunDir = str | os.PathLike[str] | None
 @task(cache_policy=NO_CACHE, persist_result=False)
 def provision_hosts(cluster: Cluster) -> Allocation:
     """The hosts and spares that the cluster's source lists now."""
-    with Bridge() as bridge:
+    with LoopThread() as bridge:
         return bridge.call(cluster.provision())
 
 

@@ -15,7 +15,7 @@ from prefect.context import FlowRunContext
 from prefect.exceptions import PrefectException, TerminationSignal
 from prefect.states import Cancelled
 
-from prefect_horovod.artifacts.place import start_thread
+from prefect_horovod.artifacts.context import start_thread
 
 _POLL_EVERY = 3
 _ASK_TIMEOUT = 3

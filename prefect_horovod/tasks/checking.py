@@ -9,20 +9,20 @@ from typing import Any
 from prefect import task
 
 from prefect_horovod.artifacts import publish_preflight
-from prefect_horovod.artifacts.place import Place
+from prefect_horovod.artifacts.context import RunContext
 from prefect_horovod.hosts import Allocation
 from prefect_horovod.model.errors import PreflightFailed
 from prefect_horovod.model.events import Event
 from prefect_horovod.model.job import Job
 from prefect_horovod.model.result import Result
 from prefect_horovod.preflight import Checks, Passed, Report
-from prefect_horovod.remote.pool import Fleet, ask_all
-from prefect_horovod.remote.session import Crew
-from prefect_horovod.run.host_pool import Roster
-from prefect_horovod.run.preflight import clear_hosts
+from prefect_horovod.remote.pool import ConnectionPool, ask_all
+from prefect_horovod.remote.session import JobSession
+from prefect_horovod.run.host_pool import HostPool
+from prefect_horovod.run.preflight import prepare_hosts
 from prefect_horovod.run.recorder import find_own_result
 from prefect_horovod.tasks import keys, stores
-from prefect_horovod.tasks.bridge import Bridge
+from prefect_horovod.tasks.loop_thread import LoopThread
 
 CACHE_LASTS = timedelta(days=7)
 
@@ -47,12 +47,12 @@ clearances: dict[str, Clearance] = {}
 def check_hosts(
     hosts: Allocation, job: Job, checks: Checks, fresh: bool, run_dir: str | os.PathLike[str] | None
 ) -> Report:
-    task_run, log = keys.this_task_run(), Place.here().logger
+    task_run, log = keys.this_task_run(), RunContext.here().logger
     key = keys.next_key(task_run, hosts, job)
     found = find_own_result(keys.folder_for(key, run_dir), key, job)
-    crew = Crew(Fleet(hosts.ssh), job, found.key if found else key, job.name)
+    session = JobSession(ConnectionPool(hosts.ssh), job, found.key if found else key, job.name)
     events: list[Event] = []
-    roster = Roster(crew, hosts, checks, stores.quarantine(), events.append)
+    host_pool = HostPool(session, hosts, checks, stores.quarantine(), events.append)
     attempt_is_open = bool(found and found.attempts and not found.attempts[-1].ended_at)
     family = keys.prefix(task_run) if keys.run_count() > 1 else None
 
@@ -62,14 +62,14 @@ def check_hosts(
         return Passed.model_validate(await slow_checks(key, compute))
 
     async def check() -> Report | None:
-        async with crew.fleet:
-            if attempt_is_open or (family and await _is_under_way(crew, hosts, family)):
+        async with session.pool:
+            if attempt_is_open or (family and await _is_under_way(session, hosts, family)):
                 return None
-            return await clear_hosts(crew, roster, cache)
+            return await prepare_hosts(session, host_pool, cache)
 
-    with Bridge() as bridge:
+    with LoopThread() as bridge:
         report = bridge.call(check())
-    clearances[key] = Clearance(hosts, roster.allocation, checks, report, events)
+    clearances[key] = Clearance(hosts, host_pool.allocation, checks, report, events)
     if report is None:
         log.info("This run has a job on the hosts already, so they aren't checked again.")
         return Report(hosts=[host.name for host in hosts.hosts])
@@ -81,18 +81,18 @@ def check_hosts(
         if fresh and report.cache_key:
             stores.Records().expire_preflight(report.cache_key)
         result = Result(
-            status="failed", cause=report.cause, key=crew.key, name=job.name, findings=report.findings
+            status="failed", cause=report.cause, key=session.key, name=job.name, findings=report.findings
         )
         raise PreflightFailed(report.cause, result)
     return report
 
 
-async def _is_under_way(crew: Crew, hosts: Allocation, family: str) -> bool:
+async def _is_under_way(session: JobSession, hosts: Allocation, family: str) -> bool:
     """This job, or a later one of a flow run that crashed. Checks would take it for a stranger's."""
-    links = (await crew.fleet.connect([*hosts.hosts, *hosts.spares], wait=0)).values.values()
-    listed = await ask_all(links, lambda link: link.call("custody.jobs"))
+    connections = (await session.pool.connect([*hosts.hosts, *hosts.spares], wait=0)).values.values()
+    listed = await ask_all(connections, lambda connection: connection.call("custody.jobs"))
     return any(
-        job["key"] == crew.key or (job["running"] and job["key"].startswith(family))
+        job["key"] == session.key or (job["running"] and job["key"].startswith(family))
         for jobs in listed.values.values()
         for job in jobs
     )

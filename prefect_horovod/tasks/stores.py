@@ -11,7 +11,7 @@ from prefect.settings import get_current_settings
 from pydantic import ValidationError
 
 from prefect_horovod import prefect_api
-from prefect_horovod.artifacts.place import logger
+from prefect_horovod.artifacts.context import logger
 from prefect_horovod.model.events import now
 from prefect_horovod.model.result import Result
 from prefect_horovod.run.quarantine import Quarantine, Quarantined, QuarantineFolder

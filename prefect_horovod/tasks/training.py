@@ -11,7 +11,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.exceptions import Abort
 
 from prefect_horovod.artifacts import Publisher
-from prefect_horovod.artifacts.place import logger
+from prefect_horovod.artifacts.context import logger
 from prefect_horovod.artifacts.storage import LogStorage
 from prefect_horovod.hosts import Allocation
 from prefect_horovod.model.errors import BadInput, HorovodError, Superseded, TrainingFailed
@@ -20,11 +20,11 @@ from prefect_horovod.model.result import Attempt, Result
 from prefect_horovod.preflight import Checks
 from prefect_horovod.run import Policy
 from prefect_horovod.run.machine import CANCEL_GRACE, Run
-from prefect_horovod.run.recorder import Ledger
+from prefect_horovod.run.recorder import RunRecorder
 from prefect_horovod.tasks import keys, stores
-from prefect_horovod.tasks.bridge import Bridge
 from prefect_horovod.tasks.cancellation import CancelWatch
 from prefect_horovod.tasks.checking import clearances
+from prefect_horovod.tasks.loop_thread import LoopThread
 
 _STOP_TIMEOUT = CANCEL_GRACE + 60
 _CLOSE_TIMEOUT = 20
@@ -56,12 +56,18 @@ class Training:
             self._publisher = Publisher(job.name, folder, log_storage)
             self._result: Result | None = None
             stack.callback(self._publish)
-            ledger = Ledger(folder, key, hosts, job, self._publisher)
+            recorder = RunRecorder(folder, key, hosts, job, self._publisher)
             label = keys.label(job, folder)
             self._run = Run(
-                hosts, job, ledger, label=label, policy=policy, checks=checks, quarantine=stores.quarantine()
+                hosts,
+                job,
+                recorder,
+                label=label,
+                policy=policy,
+                checks=checks,
+                quarantine=stores.quarantine(),
             )
-            self._bridge = stack.enter_context(Bridge())
+            self._bridge = stack.enter_context(LoopThread())
             self._watch = CancelWatch(self._run.ask_to_stop)
             stack.callback(self._watch.close)
             self._stack = stack.pop_all()
@@ -71,11 +77,11 @@ class Training:
             and (kept := self._records.find_result(key))
             and (len(kept.attempts) > self._earlier or kept.status == "succeeded")
         ):
-            ledger.adopt(kept, None)
+            recorder.adopt(kept, None)
         if clearance and clearance.report:
             self._run.take_preflight(clearance.report)
             while clearance.events:
-                ledger.event(clearance.events.pop(0))
+                recorder.event(clearance.events.pop(0))
 
     def __enter__(self) -> "Training":
         return self
@@ -86,15 +92,15 @@ class Training:
             try:
                 bridge.interrupt()
                 if isinstance(error, BadInput):
-                    run.ledger.withdraw()
+                    run.recorder.withdraw()
                 elif error and not isinstance(error, HorovodError):
                     self._patience = _HURRIED
                     if self._watch.ends_the_job(error):
-                        bridge.insist(run.cancel(), _STOP_TIMEOUT)
+                        bridge.run_uninterrupted(run.cancel(), _STOP_TIMEOUT)
                 if run.result.status == "succeeded":  # Before the hosts forget it, and Prefect knows.
                     self._records.keep_result(run.result)
             finally:
-                bridge.insist(run.close(), _CLOSE_TIMEOUT)
+                bridge.run_uninterrupted(run.close(), _CLOSE_TIMEOUT)
                 self._result = None if isinstance(error, Superseded) else run.result
             self._leave_records()
         if self._watch.noticed and isinstance(error, TrainingFailed):
@@ -129,7 +135,7 @@ class Training:
                 endings.append(Future())
             ended.set_result(failure)
 
-        first = len(self._run.result.attempts) + (self._run.ledger.launch is None)
+        first = len(self._run.result.attempts) + (self._run.recorder.launch is None)
         whole = self._bridge.start(self._run.attempts(on_ending))
         for number, ending in enumerate(endings, first):
             self._show_attempt(number, ending, whole)
@@ -161,7 +167,7 @@ class Training:
         return self._run.result.status != "succeeded"
 
     def _leave_records(self) -> None:
-        result, report = self._run.result, self._run.roster.reference
+        result, report = self._run.result, self._run.host_pool.reference
         if report and report.cache_key and any(map(_casts_doubt, result.attempts[self._earlier :])):
             self._records.expire_preflight(report.cache_key)
         if result.status in ("failed", "cancelled"):

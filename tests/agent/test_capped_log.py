@@ -8,7 +8,7 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefect_horovod.agent.capped_log import CappedLog
+from prefect_horovod.agent.runtime.capped_log import CappedLog
 
 CAP = 320
 GAP = re.compile(rb"\n\[prefect-horovod: (\d+) bytes are left out here\]\n")

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prefect_horovod.agent import commands, environment
-from prefect_horovod.agent.refusal import Refusal
-from prefect_horovod.agent.session import Session
+from prefect_horovod.agent.errors import AgentError
+from prefect_horovod.agent.facts import commands, environment
+from prefect_horovod.agent.server.session import Session
 from prefect_horovod.testing import wait_until
 
 PIECES = [
@@ -55,7 +55,7 @@ def test_a_set_up_command_can_change_the_folder_the_mask_and_the_limits(tmp_path
 
 
 def test_a_set_up_command_that_fails_is_quoted_without_secrets():
-    with pytest.raises(Refusal, match=r"exited with status 3: bad token \*+$"):
+    with pytest.raises(AgentError, match=r"exited with status 3: bad token \*+$"):
         prepare('echo "bad token $HF_TOKEN"; exit 3', HF_TOKEN="hunter22")
 
 

@@ -13,7 +13,7 @@ from prefect_horovod.diagnose import diagnose
 from prefect_horovod.hosts import provision
 from prefect_horovod.model.job import Job
 from prefect_horovod.preflight import Checks, run_preflight
-from prefect_horovod.remote.pool import Fleet
+from prefect_horovod.remote.pool import ConnectionPool
 from prefect_horovod.supervise.trial import run_trial
 
 PIECES = [" ", "'", '"', "$HOME", "$(id)", "`id`", ";", "\n", "\\", "*", ":", "-x", "é", "日本", "\udcff"]
@@ -52,11 +52,15 @@ def python(request):
 @pytest.fixture
 async def cluster(box, python, mpi_python):
     ssh = box.ssh.model_copy(update={"python": python})
-    async with Fleet(ssh) as fleet:
+    async with ConnectionPool(ssh) as pool:
         allocation = await provision("n1,n2", ssh=ssh)
-        link = (await fleet.connect(allocation.hosts)).values["n1"]
-        assert subprocess.check_output([python, "-V"], text=True).split()[1].startswith(link.machine.python)
-        yield fleet, allocation
+        connection = (await pool.connect(allocation.hosts)).values["n1"]
+        assert (
+            subprocess.check_output([python, "-V"], text=True)
+            .split()[1]
+            .startswith(connection.machine.python)
+        )
+        yield pool, allocation
 
 
 @pytest.mark.slow

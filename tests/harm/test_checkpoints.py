@@ -165,7 +165,7 @@ def safetensors():
     ids=["zip", "safetensors", "pickle", "json"],
 )
 def test_a_format_tells_a_whole_file_from_one_that_is_cut_short(tmp_path, name, content):
-    from prefect_horovod.agent.formats import is_whole
+    from prefect_horovod.agent.server.formats import is_whole
 
     def verdict(data):
         (tmp_path / name).write_bytes(data)

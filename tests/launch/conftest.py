@@ -8,7 +8,7 @@ from support.environments import built
 from prefect_horovod.hosts import Allocation
 from prefect_horovod.hosts.parsing import parse_hosts
 from prefect_horovod.model.job import Job
-from prefect_horovod.remote.pool import Fleet
+from prefect_horovod.remote.pool import ConnectionPool
 from prefect_horovod.supervise.trial import run_trial
 from prefect_horovod.testing import wait_until
 
@@ -35,8 +35,8 @@ class Mpi:
 
     async def launch(self, box, hosts, *, slurm=None, **settings):
         """What each rank of a successful job saw, in order."""
-        async with Fleet(box.ssh) as fleet:
-            trial = await run_trial(fleet, allocate(box, hosts, slurm), self.job(**settings))
+        async with ConnectionPool(box.ssh) as pool:
+            trial = await run_trial(pool, allocate(box, hosts, slurm), self.job(**settings))
         assert trial.evidence is None, trial.evidence.model_dump_json(indent=1, exclude_defaults=True)
         wait_until(lambda: not any(host.processes() for host in box.hosts), what="the hosts to be idle")
         return [json.loads(output.removeprefix("report")) for _, output in sorted(trial.outputs.items())]

@@ -10,7 +10,7 @@ from support.environments import built
 from prefect_horovod.model.checkpoints import Checkpoints
 from prefect_horovod.model.job import Job, Progress
 from prefect_horovod.preflight import run_preflight
-from prefect_horovod.remote.pool import Fleet
+from prefect_horovod.remote.pool import ConnectionPool
 from prefect_horovod.run import run_job
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -73,8 +73,8 @@ async def test_preflights_allreduce_uses_the_framework_that_is_there(sandbox, al
     box = sandbox(2)
     box.write("train.py", f"import {stack}\n")
     job = Job([str(built(part) / "bin/python"), "train.py"])
-    async with Fleet(box.ssh) as fleet:
-        report = await run_preflight(fleet, allocate(box, "n1,n2"), job)
+    async with ConnectionPool(box.ssh) as pool:
+        report = await run_preflight(pool, allocate(box, "n1,n2"), job)
     assert report.ok, report.cause
     [collective] = [outcome for outcome in report.outcomes if outcome.check == "collective"]
     assert collective.status == "passed" and stack in collective.note
@@ -82,7 +82,7 @@ async def test_preflights_allreduce_uses_the_framework_that_is_there(sandbox, al
 
 async def test_preflight_passes_a_healthy_cluster_with_each_mpi(mpi, sandbox, allocate):
     box = sandbox(2)
-    async with Fleet(box.ssh) as fleet:
-        report = await run_preflight(fleet, allocate(box, "n1,n2"), mpi.job())
+    async with ConnectionPool(box.ssh) as pool:
+        report = await run_preflight(pool, allocate(box, "n1,n2"), mpi.job())
     assert [finding for finding in report.findings if finding.category == "toolchain"] == []
     assert {outcome.check: outcome.status for outcome in report.outcomes}["collective"] == "passed"

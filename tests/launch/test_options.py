@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefect_horovod.agent.launch import RANK_COMMAND
+from prefect_horovod.agent.server.launch import RANK_COMMAND
 from prefect_horovod.launch.mpi.command import mpirun_command
 from prefect_horovod.launch.mpi.flavour import Flavour, detect
 from prefect_horovod.launch.mpi.options import parse_options, parse_parameters

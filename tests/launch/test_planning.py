@@ -12,7 +12,7 @@ from prefect_horovod.launch.mpi.flavour import Flavour
 from prefect_horovod.launch.survey import Survey
 from prefect_horovod.model.errors import BadInput, Failure
 from prefect_horovod.model.job import Job
-from prefect_horovod.remote.pool import Fleet
+from prefect_horovod.remote.pool import ConnectionPool
 
 OPEN_MPI, MPICH = Flavour("Open MPI", "4.1.4"), Flavour("MPICH", "4.2.0")
 PLUGIN = "/opt/amazon/ofi-nccl/lib/x86_64-linux-gnu/libnccl-net.so"
@@ -26,8 +26,8 @@ def box(sandbox, mpi_python):
 @pytest.fixture
 def dry_run(box, allocate):
     async def dry_run(hosts="n1,n2", slurm=None, **settings):
-        async with Fleet(box.ssh) as fleet:
-            return await describe_launch(fleet, allocate(box, hosts, slurm), Job(["train"], **settings))
+        async with ConnectionPool(box.ssh) as pool:
+            return await describe_launch(pool, allocate(box, hosts, slurm), Job(["train"], **settings))
 
     return dry_run
 

@@ -4,7 +4,7 @@ from prefect_horovod.hosts import Allocation
 from prefect_horovod.model.host import Host
 from prefect_horovod.model.job import Job
 from prefect_horovod.preflight import Checks, run_preflight
-from prefect_horovod.remote.pool import Fleet
+from prefect_horovod.remote.pool import ConnectionPool
 
 PYTHON = "/usr/bin/python3"
 
@@ -17,9 +17,9 @@ def allocation(box, names=None, slots=None, spares=()):
 async def preflight(box, job=None, *, names=None, slots=None, spares=(), cache=None, **checks):
     """Without the trial allreduce, unless `skip` is given."""
     checks = Checks(**{"skip": ["collective"], **checks})
-    async with Fleet(box.ssh) as fleet:
+    async with ConnectionPool(box.ssh) as pool:
         hosts = allocation(box, names, slots, spares)
-        return await run_preflight(fleet, hosts, job or Job([PYTHON]), checks, cache=cache)
+        return await run_preflight(pool, hosts, job or Job([PYTHON]), checks, cache=cache)
 
 
 def found(findings, *checks):

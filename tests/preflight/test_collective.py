@@ -4,7 +4,7 @@ import pytest
 from preflight.helpers import PYTHON, found, only, preflight
 from support.environments import built
 
-from prefect_horovod.agent.trial import MARK
+from prefect_horovod.agent.inject.trial import MARK
 from prefect_horovod.model.job import Job
 from prefect_horovod.preflight.collective import judge
 from prefect_horovod.testing import wait_until

@@ -10,7 +10,7 @@ from prefect_horovod.preflight import Checks, gpus, recheck
 from prefect_horovod.preflight.fabric import fabric_findings, fallback_findings
 from prefect_horovod.preflight.facts import Fabric, Facts, GpuFacts, GpuQuery, Port
 from prefect_horovod.preflight.placement import slot_findings
-from prefect_horovod.remote.pool import Fleet
+from prefect_horovod.remote.pool import ConnectionPool
 
 QUICK = ["collective", "toolchain", "mca"]
 HEALTHY = dict.fromkeys(gpus.FIELDS, "Not Active") | {
@@ -98,8 +98,8 @@ async def test_gpus_are_read_from_old_and_new_drivers_and_a_hung_one_holds_nothi
     assert found(await preflight(box, slots=2, skip=[*QUICK, "gpu"])) == [("error", "placement", box.names)]
 
     box["n1"].write("/etc/gpus/hang", "")
-    async with Fleet(box.ssh) as fleet:
-        report = await recheck(fleet, allocation(box, ["n1"]), Job([PYTHON]), Checks(), key=None)
+    async with ConnectionPool(box.ssh) as pool:
+        report = await recheck(pool, allocation(box, ["n1"]), Job([PYTHON]), Checks(), key=None)
     assert found(report) == [("unchecked", "gpu", ["n1"])]
     assert "didn't answer" in only(report, "gpu").summary
 

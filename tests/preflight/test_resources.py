@@ -6,7 +6,7 @@ from prefect_horovod.model.job import Job
 from prefect_horovod.preflight import Check, Checks, resources, run_preflight
 from prefect_horovod.preflight.facts import Fabric, Facts, Limits, Port
 from prefect_horovod.preflight.resources import Clock, clock_findings
-from prefect_horovod.remote.pool import Fleet
+from prefect_horovod.remote.pool import ConnectionPool
 from prefect_horovod.testing import wait_until
 
 QUICK = ["collective", "toolchain", "mca"]
@@ -47,13 +47,13 @@ async def test_one_run_reports_every_host_s_own_problem(sandbox):
 
 
 async def test_a_hung_mount_is_an_error_only_where_the_job_needs_it(sandbox, monkeypatch):
-    from prefect_horovod.preflight import survey
+    from prefect_horovod.preflight import inspection
 
     box = sandbox(2)
     box["n1"].run("mkdir /data")
     box["n2"].start(["/usr/bin/python3", "-c", DEAD_MOUNT], root=True)
     wait_until(lambda: "dead /data" in box["n2"].read("/proc/mounts"))
-    monkeypatch.setattr(survey, "MOUNT_TIMEOUT", 1)
+    monkeypatch.setattr(inspection, "MOUNT_TIMEOUT", 1)
     assert found(await preflight(box, skip=QUICK)) == [("warning", "disk", ["n2"])]
     report = await preflight(box, Job([PYTHON], workdir="/data"))
     assert found(report) == [("error", "disk", ["n2"])]
@@ -61,15 +61,15 @@ async def test_a_hung_mount_is_an_error_only_where_the_job_needs_it(sandbox, mon
 
 
 async def test_hosts_that_another_job_holds_are_busy_but_not_to_that_job(box):
-    async with Fleet(box.ssh) as fleet:
+    async with ConnectionPool(box.ssh) as pool:
         hosts = allocation(box)
-        link = (await fleet.connect(hosts.hosts[1:2])).values["n2"]
+        connection = (await pool.connect(hosts.hosts[1:2])).values["n2"]
         claim = {"owner": 1, "launcher": "a test", "label": "nightly", "lease": 60, "share": False}
-        await link.call("custody.claim", key="other", **claim)
+        await connection.call("custody.claim", key="other", **claim)
         assert found(await preflight(box, skip=QUICK)) == [("error", "placement", ["n2"])]
         assert (await preflight(box, Job([PYTHON], share_hosts=True), skip=QUICK)).ok
-        assert (await run_preflight(fleet, hosts, Job([PYTHON]), Checks(skip=QUICK), key="other")).ok
-        await link.call("custody.finish", key="other")
+        assert (await run_preflight(pool, hosts, Job([PYTHON]), Checks(skip=QUICK), key="other")).ok
+        await connection.call("custody.finish", key="other")
 
 
 async def test_more_ranks_than_slots(box):

@@ -6,8 +6,8 @@ from preflight.helpers import PYTHON, allocation, found, install, preflight, sta
 from prefect_horovod.model.host import Host
 from prefect_horovod.model.job import Job
 from prefect_horovod.preflight import Checks, Passed, check_spare, recheck, run_preflight
-from prefect_horovod.remote.connection import Link
-from prefect_horovod.remote.pool import Fleet
+from prefect_horovod.remote.connection import AgentConnection
+from prefect_horovod.remote.pool import ConnectionPool
 
 PAIR = ["n1", "n2"]
 
@@ -32,13 +32,13 @@ def box(module_sandbox):
 
 @pytest.fixture
 def calls(monkeypatch):
-    made, call = [], Link.call_bulk
+    made, call = [], AgentConnection.call_bulk
 
-    async def noting(link, function, /, **arguments):
-        made.append((link.name, function))
-        return await call(link, function, **arguments)
+    async def noting(connection, function, /, **arguments):
+        made.append((connection.name, function))
+        return await call(connection, function, **arguments)
 
-    monkeypatch.setattr(Link, "call_bulk", noting)
+    monkeypatch.setattr(AgentConnection, "call_bulk", noting)
     return made
 
 
@@ -88,11 +88,11 @@ async def test_a_failure_is_not_cached_and_the_quick_checks_always_run(box):
 
 async def test_a_recheck_finds_a_new_fault_without_the_slow_checks_or_the_set_up_command(box, calls):
     job, checks = Job([PYTHON], setup="true"), Checks(skip=["collective"])
-    async with Fleet(box.ssh) as fleet:
-        assert (await run_preflight(fleet, allocation(box, PAIR), job, checks)).ok
+    async with ConnectionPool(box.ssh) as pool:
+        assert (await run_preflight(pool, allocation(box, PAIR), job, checks)).ok
         calls.clear()
         box["n1"].limit_folder("/tmp", "64k")
-        report = await recheck(fleet, allocation(box, PAIR), job, checks, key=None)
+        report = await recheck(pool, allocation(box, PAIR), job, checks, key=None)
     box["n1"].run("umount /tmp", root=True)
     assert found(report) == [("error", "disk", ["n1"])]
     assert "toolchain" not in statuses(report)
@@ -103,11 +103,11 @@ async def test_a_spare_is_compared_with_the_others_without_asking_for_their_tool
     box, mpi_python, calls
 ):
     job, hosts, spare = Job([mpi_python]), allocation(box, ["n1", "n2", "n3"]), Host(name="n4")
-    async with Fleet(box.ssh) as fleet:
-        reference = await run_preflight(fleet, hosts, job, Checks(skip=["collective"]))
+    async with ConnectionPool(box.ssh) as pool:
+        reference = await run_preflight(pool, hosts, job, Checks(skip=["collective"]))
 
         async def findings():
-            return found(await check_spare(fleet, hosts, spare, job, Checks(), reference, key=None))
+            return found(await check_spare(pool, hosts, spare, job, Checks(), reference, key=None))
 
         calls.clear()
         assert await findings() == []
@@ -119,5 +119,5 @@ async def test_a_spare_is_compared_with_the_others_without_asking_for_their_tool
         assert (await findings())[:2] == [("error", "network", ["n4"]), ("error", "toolchain", ["n4"])]
 
         box["n4"].stop_sshd()
-        fleet.link(spare).drop()
+        pool.connection(spare).drop()
         assert await findings() == [("error", "ssh", ["n4"])]

@@ -5,12 +5,12 @@ import sys
 
 import prefect_horovod.testing  # noqa: F401
 from prefect_horovod.model.host import Host, SSHSettings
-from prefect_horovod.remote.pool import Fleet
+from prefect_horovod.remote.pool import ConnectionPool
 
 
 async def main():
-    async with Fleet(SSHSettings(config_file=sys.argv[1])) as fleet:
-        print(list((await fleet.connect([Host(name="localhost"), Host(name="n1")])).values))
+    async with ConnectionPool(SSHSettings(config_file=sys.argv[1])) as pool:
+        print(list((await pool.connect([Host(name="localhost"), Host(name="n1")])).values))
 
 
 asyncio.run(main(), debug=False)

@@ -7,7 +7,7 @@ import pytest
 from support.logins import configure, log_in, new_key, public, refusal, ssh_keygen
 
 from prefect_horovod.model.host import Host, SSHSettings
-from prefect_horovod.remote.pool import Fleet
+from prefect_horovod.remote.pool import ConnectionPool
 from prefect_horovod.testing.image import HOST_KEY
 
 
@@ -66,11 +66,11 @@ async def test_the_configuration_can_accept_new_keys_and_the_setting_overrules_i
 async def test_a_changed_key_is_refused_at_once_and_the_fix_works(box, dot_ssh, known_hosts, kind):
     known_hosts.write_text(f"{entry(box['n1'])} {public(new_key(dot_ssh / 'old', '-t', kind))}")
     ssh_keygen("-H", "-f", known_hosts)
-    async with Fleet(SSHSettings(host_keys="accept-new", boot_timeout=1000)) as fleet:
-        cause = (await fleet.connect([Host(name="n1")])).errors["n1"].cause
+    async with ConnectionPool(SSHSettings(host_keys="accept-new", boot_timeout=1000)) as pool:
+        cause = (await pool.connect([Host(name="n1")])).errors["n1"].cause
         assert f"has changed: it is now ssh-ed25519 {fingerprint(box['n1'])}" in cause.summary
         subprocess.run(cause.fix.partition("old key: ")[2], shell=True, check=True, capture_output=True)
-        assert not (await fleet.connect([Host(name="n1")])).errors
+        assert not (await pool.connect([Host(name="n1")])).errors
 
 
 async def test_the_key_of_port_22_vouches_for_another_port_but_never_condemns_it(box, known_hosts, stranger):

@@ -10,7 +10,7 @@ from support.logins import configure, log_in, new_key, public, refusal, ssh_keyg
 
 from prefect_horovod.model.errors import BadInput
 from prefect_horovod.model.host import Host, SSHSettings
-from prefect_horovod.remote.pool import Fleet
+from prefect_horovod.remote.pool import ConnectionPool
 from prefect_horovod.ssh import keys
 from prefect_horovod.testing import wait_until
 
@@ -159,10 +159,10 @@ async def test_a_renewed_certificate_is_used_for_the_next_connection(dot_ssh, au
     key, authority = new_key(dot_ssh / "id_ed25519"), new_key(dot_ssh / "authority")
     authorize(f"cert-authority {public(authority)}")
     certify(key, authority, "-2h:-1h")
-    async with Fleet(SSHSettings()) as fleet:
-        assert (await fleet.connect([Host(name="n1")])).errors
+    async with ConnectionPool(SSHSettings()) as pool:
+        assert (await pool.connect([Host(name="n1")])).errors
         certify(key, authority)
-        assert not (await fleet.connect([Host(name="n1")], wait=0)).errors
+        assert not (await pool.connect([Host(name="n1")], wait=0)).errors
 
 
 async def test_a_password(sandbox):

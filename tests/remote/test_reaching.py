@@ -11,7 +11,7 @@ from support.logins import configure, log_in, new_key, public, refusal
 
 from prefect_horovod.model.errors import BadInput
 from prefect_horovod.model.host import Host, SSHSettings
-from prefect_horovod.remote.pool import Fleet
+from prefect_horovod.remote.pool import ConnectionPool
 from prefect_horovod.ssh import connector
 
 QUICK = {"connect_timeout": 0.5}
@@ -50,8 +50,8 @@ def aliases(dot_ssh, host, count):
 async def test_refused_and_dropped_are_told_apart(box, jump_host):
     box["n1"].firewall(reject=True)
     box["n2"].firewall()
-    async with Fleet(SSHSettings(jump_host=jump_host, connect_timeout=1.5)) as fleet:
-        answers = await fleet.connect(Host(name=name) for name in ("n1", "n2", "inner"))
+    async with ConnectionPool(SSHSettings(jump_host=jump_host, connect_timeout=1.5)) as pool:
+        answers = await pool.connect(Host(name=name) for name in ("n1", "n2", "inner"))
     refused, dropped = (error.cause for error in answers.errors.values())
     assert list(answers.values) == ["inner"]
     assert refused.summary == f"n1 ({box['n1'].address}) refused the connection on port 22."
@@ -142,14 +142,14 @@ async def test_a_jump_host_that_fails_is_blamed_and_the_hosts_are_not(box, sandb
 
 
 async def test_a_jump_host_that_dropped_us_is_logged_in_to_again(box):
-    async with Fleet(SSHSettings(jump_host="gate")) as fleet:
-        link = fleet.link(Host(name="n1"))
-        await link.connect()
+    async with ConnectionPool(SSHSettings(jump_host="gate")) as pool:
+        connection = pool.connection(Host(name="n1"))
+        await connection.connect()
         box["gate"].drop_ssh_connections()
-        while link.is_up:
+        while connection.is_up:
             await asyncio.sleep(0.01)
-        await link.connect()
-        assert (link.machine.hostname, link.connections) == ("n1", 2)
+        await connection.connect()
+        assert (connection.machine.hostname, connection.logins) == ("n1", 2)
 
 
 @pytest.mark.usefixtures("hidden")
@@ -198,8 +198,8 @@ async def test_a_cancelled_log_in_leaves_nothing_open(box, dot_ssh):
     configure(dot_ssh, "Host n2\n  ProxyJump gate\nHost inner\n  ProxyCommand sleep 600")
     process = psutil.Process()
     before = process.num_fds(), process.children()
-    for patience in (0.001, 0.01, 0.03, 0.1, 0.3):
+    for timeouts in (0.001, 0.01, 0.03, 0.1, 0.3):
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(log_in("n1", "n2", "inner"), patience)
+            await asyncio.wait_for(log_in("n1", "n2", "inner"), timeouts)
         await asyncio.sleep(0.02)
         assert (process.num_fds(), process.children()) == before

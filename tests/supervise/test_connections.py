@@ -5,7 +5,7 @@ import time
 import pytest
 from support.rig import blame
 
-from prefect_horovod.agent.session import SILENCE_LIMIT
+from prefect_horovod.agent.server.session import SILENCE_LIMIT
 
 
 def cut_from_launcher(rig, *names):

@@ -7,7 +7,7 @@ from support.rig import STEP_AND_LOSS
 
 from prefect_horovod import Job, Progress
 from prefect_horovod.supervise.detector import hang_moment, is_slow
-from prefect_horovod.supervise.progress import MOST_LOSSES, Pace
+from prefect_horovod.supervise.progress import MOST_LOSSES, ProgressTracker
 
 STALL = (
     "[2026-03-01 02:00:{n:02d}.1: W horovod/common/stall_inspector.cc:107] One or more tensors were "
@@ -17,17 +17,17 @@ STALL = (
 
 def printed(lines, pattern=None):
     """One a second, from second 1."""
-    pace = Pace(Progress(pattern=pattern) if pattern else None, began=0)
+    tracker = ProgressTracker(Progress(pattern=pattern) if pattern else None, began=0)
     for second, line in enumerate(lines, 1):
-        pace.take_output("n1", "rank-0", 0, f"{line}\n".encode(), second)
-    return pace
+        tracker.take_output("n1", "rank-0", 0, f"{line}\n".encode(), second)
+    return tracker
 
 
 def at(*moments):
-    pace = Pace(None, began=0)
+    tracker = ProgressTracker(None, began=0)
     for moment in moments:
-        pace.mark("n1", 0, moment)
-    return pace
+        tracker.mark("n1", 0, moment)
+    return tracker
 
 
 @pytest.mark.parametrize(
@@ -63,13 +63,13 @@ def test_what_a_healthy_job_prints_is_progress(line):
 
 
 def test_with_a_pattern_only_a_new_step_or_a_growing_checkpoint_is_progress():
-    pace = printed(["step 10 loss 3", "step 20 loss 2", "step 20 loss 2", "chatter"], STEP_AND_LOSS)
-    assert (pace.last, pace.steps_per_second, pace.losses) == (2, 10, [(10, 3), (20, 2)])
-    pace.take_growth("n1", "train.log", 0, "chatter", 5)
-    pace.take_growth("n1", "events.out.tfevents.1", 0, None, 6)
-    assert pace.last == 2
-    pace.take_growth("n1", "model.pt", 0, None, 7)
-    assert pace.last == 7
+    tracker = printed(["step 10 loss 3", "step 20 loss 2", "step 20 loss 2", "chatter"], STEP_AND_LOSS)
+    assert (tracker.last, tracker.steps_per_second, tracker.losses) == (2, 10, [(10, 3), (20, 2)])
+    tracker.take_growth("n1", "train.log", 0, "chatter", 5)
+    tracker.take_growth("n1", "events.out.tfevents.1", 0, None, 6)
+    assert tracker.last == 2
+    tracker.take_growth("n1", "model.pt", 0, None, 7)
+    assert tracker.last == 7
 
 
 def test_a_counter_that_starts_again_each_epoch_is_progress():
@@ -84,10 +84,10 @@ def test_a_bar_that_fills_again_each_epoch_is_progress():
 @given(st.lists(st.integers(0, 300), max_size=8))
 def test_steps_are_read_wherever_the_output_is_cut(cuts):
     data = "".join(f"step {step} loss {step}.5\r" for step in range(95, 110)).encode()
-    pace, edges = Pace(Progress(pattern=STEP_AND_LOSS), 0), [0, *sorted(cuts), len(data)]
+    tracker, edges = ProgressTracker(Progress(pattern=STEP_AND_LOSS), 0), [0, *sorted(cuts), len(data)]
     for start, end in pairwise(edges):
-        pace.take_output("n1", "rank-0", 0, data[start:end], end)
-    assert pace.losses == [(step, step + 0.5) for step in range(95, 110)]
+        tracker.take_output("n1", "rank-0", 0, data[start:end], end)
+    assert tracker.losses == [(step, step + 0.5) for step in range(95, 110)]
 
 
 def test_losses_are_thinned_evenly():

@@ -5,16 +5,16 @@ from pathlib import Path
 
 from prefect_horovod.model.host import Host, SSHSettings
 from prefect_horovod.remote.failures import causes_of
-from prefect_horovod.remote.pool import Fleet
+from prefect_horovod.remote.pool import ConnectionPool
 
 
 async def log_in(*hosts, like=None, **settings):
     """The causes for which the hosts (or their names) couldn't be reached, with the settings `like` some."""
     ssh = SSHSettings(**{**(like.model_dump(exclude_unset=True) if like else {}), **settings})
-    async with Fleet(ssh) as fleet:
-        answers = await fleet.connect(host if isinstance(host, Host) else Host(name=host) for host in hosts)
-        for link in answers.values.values():
-            await link.call("session.ping")
+    async with ConnectionPool(ssh) as pool:
+        answers = await pool.connect(host if isinstance(host, Host) else Host(name=host) for host in hosts)
+        for connection in answers.values.values():
+            await connection.call("session.ping")
     return causes_of(answers.errors)
 
 

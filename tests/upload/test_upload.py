@@ -10,7 +10,7 @@ from prefect_horovod.model.job import Job
 from prefect_horovod.remote import upload as uploading
 from prefect_horovod.remote import upload_listing
 from prefect_horovod.remote.failures import raise_for
-from prefect_horovod.remote.pool import Fleet
+from prefect_horovod.remote.pool import ConnectionPool
 
 RECORD = ".prefect-horovod-upload"
 
@@ -27,10 +27,10 @@ def contents(folder):
 
 
 async def send(code, workdir, names=("localhost",), ssh=None, **settings):
-    async with Fleet(ssh or SSHSettings()) as fleet:
-        links = raise_for(await fleet.connect([Host(name=name) for name in names]))
+    async with ConnectionPool(ssh or SSHSettings()) as pool:
+        connections = raise_for(await pool.connect([Host(name=name) for name in names]))
         job = Job(["true"], upload=str(code), workdir=str(workdir), **settings)
-        return await uploading.upload(list(links.values()), job)
+        return await uploading.upload(list(connections.values()), job)
 
 
 def saving_in(folder):

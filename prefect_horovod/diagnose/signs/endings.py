@@ -1,9 +1,9 @@
 """How ranks and jobs end, and what merely follows a failure."""
 
 from prefect_horovod.diagnose.signals import CRASH_FIX
-from prefect_horovod.diagnose.signs.known import Known, Weight
+from prefect_horovod.diagnose.signs.signature import Signature, Weight
 
-RAISED = Known(
+RAISED = Signature(
     "user_code",
     "the script raised an exception",
     "Fix the error in the traceback. If only some ranks raise it, look at their share of the data.",
@@ -11,7 +11,7 @@ RAISED = Known(
     Weight.OWN,
 )
 
-BAD_ARGUMENTS = Known(
+BAD_ARGUMENTS = Signature(
     "user_code",
     "the script refused its arguments",
     "Correct the command's arguments; the script's --help lists them.",
@@ -24,7 +24,7 @@ BAD_ARGUMENTS = Known(
     Weight.OWN,
 )
 
-SIGNALLED = Known(
+SIGNALLED = Signature(
     "crash",
     "a process died of a signal",
     CRASH_FIX,
@@ -50,7 +50,7 @@ SIGNALLED = Known(
     final=True,
 )
 
-FAULTED = Known(
+FAULTED = Signature(
     "crash",
     "a process crashed",
     CRASH_FIX,
@@ -75,7 +75,7 @@ FAULTED = Known(
     Weight.OWN,
 )
 
-GAVE_UP = Known(
+GAVE_UP = Signature(
     "crash",
     "native code gave up",
     CRASH_FIX,
@@ -91,7 +91,7 @@ GAVE_UP = Known(
     Weight.STATUS,
 )
 
-LEFT_EARLY = Known(
+LEFT_EARLY = Signature(
     "crash",
     "a rank left before the others were done",
     "Make every rank run the same number of steps: look for uneven data, or an early return or exit.",
@@ -103,7 +103,7 @@ LEFT_EARLY = Known(
     final=True,
 )
 
-ABORTED = Known(
+ABORTED = Signature(
     "user_code",
     "the program called MPI_Abort",
     "Read what that rank printed just before: the script or a library gave up on purpose.",
@@ -116,7 +116,7 @@ ABORTED = Known(
     final=True,
 )
 
-EXITED = Known(
+EXITED = Signature(
     "user_code",
     "a rank exited with a bad status",
     "Read the end of that rank's output for the reason, and run the command alone to repeat it.",
@@ -139,7 +139,7 @@ EXITED = Known(
     final=True,
 )
 
-TIMED_OUT = Known(
+TIMED_OUT = Signature(
     "timeout",
     "the job reached its time limit",
     "Raise the limit, or resume from the last checkpoint in a new job.",
@@ -158,7 +158,7 @@ TIMED_OUT = Known(
     final=True,
 )
 
-CANCELLED = Known(
+CANCELLED = Signature(
     "cancelled",
     "the job was cancelled",
     "Run it again when you are ready.",
@@ -181,7 +181,7 @@ CANCELLED = Known(
 
 _READ_ON = "Look for the first error in the output of every rank, and in the hosts' kernel logs."
 
-PEER_GONE = Known(
+PEER_GONE = Signature(
     "unknown",
     "communication between the ranks broke off, and nothing says why",
     _READ_ON,
@@ -216,11 +216,11 @@ PEER_GONE = Known(
     local=False,
 )
 
-CUT_OFF = Known(
+CUT_OFF = Signature(
     "unknown", "the log ends in the middle of a traceback", _READ_ON, "", Weight.ECHO, local=False
 )
 
-JOB_FAILED = Known(
+JOB_FAILED = Signature(
     "unknown",
     "the job failed, and nothing says why",
     _READ_ON,

@@ -3,9 +3,9 @@
 import re
 
 from prefect_horovod.diagnose.signs.gpu import BROKEN_GPU, GPU_MEMORY
-from prefect_horovod.diagnose.signs.known import Known
 from prefect_horovod.diagnose.signs.launch import TOO_FEW_GPUS
 from prefect_horovod.diagnose.signs.resources import HOST_MEMORY
+from prefect_horovod.diagnose.signs.signature import Signature
 from prefect_horovod.diagnose.signs.toolchain import MISSING_PACKAGE
 from prefect_horovod.diagnose.signs.training import BAD_CHECKPOINT, DIVERGED, STALLED
 
@@ -37,6 +37,6 @@ _GISTS = (
 )
 
 
-def gist_of(exception: str) -> Known | None:
+def gist_of(exception: str) -> Signature | None:
     said = exception[:1000].lower()
     return next((sign for sign, *parts in _GISTS if all(re.search(part, said) for part in parts)), None)

@@ -2,13 +2,13 @@
 
 import re
 
-from prefect_horovod.diagnose.signs.known import Known, Weight
+from prefect_horovod.diagnose.signs.signature import Signature, Weight
 
 XID = re.compile(r"Xid(?: \([^)]*\))?:? (\d+)")
 CONDEMNING_XIDS = (48, 64, 74, 79, 95, 119, 120, 140)
 _CONDEMNING = "|".join(map(str, CONDEMNING_XIDS))
 
-BROKEN_GPU = Known(
+BROKEN_GPU = Signature(
     "gpu",
     "a GPU has a hardware fault",
     "Take the host out of use. Reset the GPU or reboot, and have it replaced if the fault comes back.",
@@ -36,7 +36,7 @@ BROKEN_GPU = Known(
     Weight.ROOT,
 )
 
-GPU_MEMORY = Known(
+GPU_MEMORY = Signature(
     "gpu_memory",
     "a GPU ran out of memory",
     "Lower the batch size or the sequence length, or accumulate gradients. Check with `nvidia-smi` "
@@ -67,7 +67,7 @@ GPU_MEMORY = Known(
 
 SIGNS = (
     BROKEN_GPU,
-    Known(
+    Signature(
         "toolchain",
         "the framework was built for a newer CUDA than the driver supports",
         "Install a build of the framework for the CUDA version in `nvidia-smi`, or update the driver.",
@@ -80,7 +80,7 @@ SIGNS = (
         forward compatibility was attempted on non supported HW
         """,
     ),
-    Known(
+    Signature(
         "gpu",
         "the ranks found no GPU that they can use",
         "Check CUDA_VISIBLE_DEVICES, and that each rank picks its GPU by its local rank. If those are right, "
@@ -94,7 +94,7 @@ SIGNS = (
         CUDA-capable {devices are|device(s) is/are} busy or unavailable
         """,
     ),
-    Known(
+    Signature(
         "gpu",
         "the GPU driver isn't working",
         "Run `nvidia-smi` on the host. Reboot after a driver update, and start the fabric manager on "
@@ -116,14 +116,14 @@ SIGNS = (
         """,
     ),
     GPU_MEMORY,
-    Known(
+    Signature(
         "gpu_memory",
         "TensorFlow ran out of memory, most often a GPU's",
         "Lower the batch size, and check that each rank picks its own GPU.",
         "ResourceExhaustedError:",
         Weight.OWN,
     ),
-    Known(
+    Signature(
         "gpu_memory",
         "cuDNN or cuBLAS couldn't start, most often for lack of GPU memory",
         "Lower the batch size, and check that each rank picks its own GPU. If memory is free, check that "
@@ -140,7 +140,7 @@ SIGNS = (
         """,
         Weight.OWN,
     ),
-    Known(
+    Signature(
         "user_code",
         "a GPU kernel of the program failed",
         "Rerun with CUDA_LAUNCH_BLOCKING=1 (MXNET_ENGINE_TYPE=NaiveEngine for MXNet) to find the line. "
@@ -153,7 +153,7 @@ SIGNS = (
         """,
         Weight.OWN,
     ),
-    Known(
+    Signature(
         "gpu",
         "a GPU stopped in the middle of its work",
         "Look for Xid lines in the host's kernel log. If it recurs on one GPU, take that host out of use; "
@@ -168,7 +168,7 @@ SIGNS = (
         """,
         Weight.OWN,
     ),
-    Known(
+    Signature(
         "gpu",
         "CUDA couldn't start",
         "Run `nvidia-smi` on the host, and check CUDA_VISIBLE_DEVICES.",

@@ -1,8 +1,8 @@
 """Lines that sound like a fault and are none."""
 
-from prefect_horovod.diagnose.signs.known import Known
+from prefect_horovod.diagnose.signs.signature import Signature
 
-HARMLESS = Known(
+HARMLESS = Signature(
     "unknown",
     "",
     "",

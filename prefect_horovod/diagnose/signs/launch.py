@@ -1,8 +1,8 @@
 """What keeps ranks from starting on their hosts: log-in and placement."""
 
-from prefect_horovod.diagnose.signs.known import Known, Weight
+from prefect_horovod.diagnose.signs.signature import Signature, Weight
 
-TOO_FEW_GPUS = Known(
+TOO_FEW_GPUS = Signature(
     "placement",
     "the ranks don't fit the GPUs",
     "Run no more ranks on a host than it has GPUs, pick the GPU by local rank, and check "
@@ -24,7 +24,7 @@ TOO_FEW_GPUS = Known(
     """,
 )
 
-INNER_LAUNCHER = Known(
+INNER_LAUNCHER = Signature(
     "placement",
     "a launcher ran inside a rank",
     "We start the ranks. Take the launcher out, as in `python train.py` for `torchrun --nproc_per_node 8 "
@@ -34,7 +34,7 @@ INNER_LAUNCHER = Known(
 
 SIGNS = (
     INNER_LAUNCHER,
-    Known(
+    Signature(
         "ssh",
         "a host refused the SSH log-in",
         "Put your public key in that user's authorized_keys, and check that `ssh HOST true` asks nothing.",
@@ -51,7 +51,7 @@ SIGNS = (
         """,
         local=False,
     ),
-    Known(
+    Signature(
         "ssh",
         "a host's SSH key is unknown or has changed",
         "Check the host's key and put it in known_hosts; `ssh-keygen -R HOST` removes an old one.",
@@ -64,7 +64,7 @@ SIGNS = (
         """,
         local=False,
     ),
-    Known(
+    Signature(
         "ssh",
         "a host can't be reached by SSH",
         "Check its name and SSH port, that it is up, and that sshd's MaxStartups allows that many log-ins.",
@@ -83,7 +83,7 @@ SIGNS = (
         """,
         local=False,
     ),
-    Known(
+    Signature(
         "placement",
         "the ranks don't fit the hosts' slots",
         "Ask for fewer ranks, or give each host its slots, as in `-H a:8,b:8`.",
@@ -144,7 +144,7 @@ SIGNS = (
         """,
         local=False,
     ),
-    Known(
+    Signature(
         "ssh",
         "SSH couldn't use a private key",
         "Check the key file's format and permissions, and that `ssh HOST true` asks nothing.",
@@ -153,7 +153,7 @@ SIGNS = (
         local=False,
     ),
     TOO_FEW_GPUS,
-    Known(
+    Signature(
         "placement",
         "another process already holds the job's port",
         "Stop what is left of the earlier job on that host, or choose another port.",

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from prefect_horovod.diagnose.signs.known import Known, Weight
+from prefect_horovod.diagnose.signs.signature import Signature, Weight
 
-LOST_HOST = Known(
+LOST_HOST = Signature(
     "host_lost",
     "a host stopped answering",
     "Check whether the host crashed, rebooted or was reclaimed, and resume on a spare.",
@@ -29,7 +29,7 @@ LOST_HOST = Known(
     final=True,
 )
 
-NO_CONNECTION = Known(
+NO_CONNECTION = Signature(
     "network",
     "the hosts can't connect to each other",
     "Allow all TCP ports between the hosts, both ways (on AWS, a security group that admits itself), and "
@@ -83,7 +83,7 @@ NO_CONNECTION = Known(
 
 SIGNS = (
     LOST_HOST,
-    Known(
+    Signature(
         "network",
         "the hosts have no usable network interface in common",
         "Name the interface that joins the hosts, for MPI (btl_tcp_if_include and oob_tcp_if_include), "
@@ -118,7 +118,7 @@ SIGNS = (
         """,
         local=False,
     ),
-    Known(
+    Signature(
         "network",
         "the InfiniBand, RoCE or EFA fabric failed",
         "Check the links (`ibstat`, `fi_info -p efa`), NCCL_IB_HCA and NCCL_IB_GID_INDEX. EFA needs a "
@@ -162,7 +162,7 @@ SIGNS = (
     NO_CONNECTION,
     # A proxy that says this has logged in, so SSH's complaints after it are not the cause.
     replace(NO_CONNECTION, phrases="HYDU_sock_connect*unable to get host address", weight=Weight.CAUSE),
-    Known(
+    Signature(
         "network",
         "a connection couldn't be made",
         "Check that the other end is up, that its name resolves, and that no firewall is in the way.",

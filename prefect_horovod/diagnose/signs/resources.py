@@ -1,8 +1,8 @@
 """Limits, disks and the hosts' memory."""
 
-from prefect_horovod.diagnose.signs.known import Known, Weight
+from prefect_horovod.diagnose.signs.signature import Signature, Weight
 
-HOST_MEMORY = Known(
+HOST_MEMORY = Signature(
     "host_memory",
     "the host ran out of memory",
     "Use fewer loader workers or ranks on each host, keep less data in memory, or raise the memory limit.",
@@ -43,7 +43,7 @@ HOST_MEMORY = Known(
     """,
 )
 
-NO_THREADS = Known(
+NO_THREADS = Signature(
     "limits",
     "no more threads or processes could be started",
     "Raise `ulimit -u` and the cgroup's pids.max, or lower OMP_NUM_THREADS and the number of loaders. "
@@ -71,7 +71,7 @@ NO_THREADS = Known(
 )
 
 SIGNS = (
-    Known(
+    Signature(
         "limits",
         "shared memory (/dev/shm) is too small",
         "Enlarge /dev/shm: `--shm-size=8g` or `--ipc=host` in Docker, a memory-backed volume in Kubernetes.",
@@ -98,7 +98,7 @@ SIGNS = (
         Weight.ROOT,
     ),
     NO_THREADS,
-    Known(
+    Signature(
         "limits",
         "too many files are open",
         "Raise `ulimit -n` on the hosts, and check that the script closes the files that it opens.",
@@ -113,7 +113,7 @@ SIGNS = (
         """,
         Weight.ROOT,
     ),
-    Known(
+    Signature(
         "limits",
         "memory couldn't be locked for the network card",
         "Set `ulimit -l unlimited` on the hosts (`--ulimit memlock=-1` in Docker).",
@@ -127,14 +127,14 @@ SIGNS = (
         BTL failed to initialize while trying to allocate some locked memory
         """,
     ),
-    Known(
+    Signature(
         "limits",
         "the limit on locked memory is low",
         "Set `ulimit -l unlimited` on the hosts (`--ulimit memlock=-1` in Docker).",
         "RLIMIT_MEMLOCK is {n} bytes",
         Weight.HINT,
     ),
-    Known(
+    Signature(
         "disk",
         "a disk is full",
         "Free some space or raise the quota, or write checkpoints and caches to a larger disk.",
@@ -157,7 +157,7 @@ SIGNS = (
         low on resource: ephemeral-storage
         """,
     ),
-    Known(
+    Signature(
         "disk",
         "a file system is read-only or failing",
         "Write to another folder, or look in the host's kernel log for the disk's fault and mount it again.",
@@ -170,7 +170,7 @@ SIGNS = (
         {EXT4-fs|XFS|buffer I/O} error
         """,
     ),
-    Known(
+    Signature(
         "disk",
         "MPI can't make its temporary folder",
         "Check that /tmp on the host has room and can be written to, or point TMPDIR elsewhere.",

@@ -1,8 +1,8 @@
 """Programs, packages and builds that are missing or don't fit."""
 
-from prefect_horovod.diagnose.signs.known import Known, Weight
+from prefect_horovod.diagnose.signs.signature import Signature, Weight
 
-MISSING_PROGRAM = Known(
+MISSING_PROGRAM = Signature(
     "toolchain",
     "a program or script is missing or can't be run",
     "Install it at the same path on every host, and check PATH and the working directory in a "
@@ -44,7 +44,7 @@ MISSING_PROGRAM = Known(
     """,
 )
 
-MISSING_PACKAGE = Known(
+MISSING_PACKAGE = Signature(
     "toolchain",
     "a package or library is missing or doesn't fit",
     "Install the same versions on every host, and make sure that the ranks get that environment: its "
@@ -60,7 +60,7 @@ MISSING_PACKAGE = Known(
 
 SIGNS = (
     MISSING_PROGRAM,
-    Known(
+    Signature(
         "toolchain",
         "Horovod wasn't built for this framework, MPI or NCCL",
         "Install the framework first, then reinstall Horovod with `pip install --no-cache-dir horovod` and "
@@ -78,7 +78,7 @@ SIGNS = (
         """,
     ),
     MISSING_PACKAGE,
-    Known(
+    Signature(
         "toolchain",
         MISSING_PACKAGE.summary,
         MISSING_PACKAGE.fix,
@@ -107,7 +107,7 @@ SIGNS = (
         error building extension
         """,
     ),
-    Known(
+    Signature(
         "toolchain",
         "the framework wasn't built for this machine",
         "Install a build that fits the hosts' GPUs, CUDA version and processors.",
@@ -128,7 +128,7 @@ SIGNS = (
         detected CUDA version * mismatches
         """,
     ),
-    Known(
+    Signature(
         "toolchain",
         "the MPI installations don't fit each other or the command line",
         "Use one MPI, at one version, for mpirun, every host and the build of Horovod or mpi4py.",
@@ -164,13 +164,13 @@ SIGNS = (
         """,
         local=False,
     ),
-    Known(
+    Signature(
         "toolchain",
         "EFA's library ended a rank because it forked",
         "Set FI_EFA_FORK_SAFE=1 for all ranks, or start loaders with `spawn`.",
         "Libfabric EFA provider is operating in",
     ),
-    Known(
+    Signature(
         "toolchain",
         "a program or library is missing",
         "Install it on every host, and check PATH and LD_LIBRARY_PATH in a non-interactive shell.",

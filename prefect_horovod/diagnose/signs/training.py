@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from prefect_horovod.diagnose.signs.known import Known, Weight
+from prefect_horovod.diagnose.signs.signature import Signature, Weight
 
-DIVERGED = Known(
+DIVERGED = Signature(
     "diverged",
     "the loss is no longer a number",
     "Resume from an earlier checkpoint with a lower learning rate, a longer warm-up or gradient clipping, "
@@ -31,7 +31,7 @@ DIVERGED = Known(
     """,
 )
 
-BAD_CHECKPOINT = Known(
+BAD_CHECKPOINT = Signature(
     "checkpoint",
     "a checkpoint won't load",
     "Resume from the checkpoint before it. Save under a temporary name and then rename, so that a crash "
@@ -72,7 +72,7 @@ BAD_CHECKPOINT = Known(
     """,
 )
 
-STALLED = Known(
+STALLED = Signature(
     "hang",
     "ranks waited in a collective that others never joined",
     "Look at what the missing ranks were doing (`py-spy dump --pid PID`): most often they are stuck in "
@@ -129,7 +129,7 @@ SIGNS = (
     ),
     STALLED,
     replace(STALLED, phrases="waiting in store based barrier", weight=Weight.HINT),
-    Known(
+    Signature(
         "user_code",
         "the ranks gave one collective different tensors",
         "Make every rank call the same collectives in the same order, with equal shapes and types.",

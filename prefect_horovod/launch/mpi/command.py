@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
-from prefect_horovod.agent.launch import RANK_COMMAND
+from prefect_horovod.agent.server.launch import RANK_COMMAND
 from prefect_horovod.launch.mpi.options import (
     BINDING,
     DAEMONS_NETWORK,

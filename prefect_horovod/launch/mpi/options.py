@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from prefect_horovod.agent.secret_names import looks_secret
+from prefect_horovod.agent.runtime.secret_names import looks_secret
 from prefect_horovod.model.errors import BadInput
 
 MAPPING, RANKING, BINDING = "map-by", "rank-by", "bind-to"

@@ -1,0 +1,110 @@
+"""GPUs and RDMA adapters. nvidia-smi's words go to the launcher as they are, and it judges them."""
+
+import os
+import re
+import time
+from typing import Any, Dict, List, Optional
+
+from ..runtime.processes import read_bytes
+from ..runtime.state import list_folder
+from ..server.session import Session
+from . import kernel
+from .environment import Environment
+from .survey import efa_devices, efa_plugin_version
+
+_ESSENTIAL_FIELDS = 6
+_XID_AGE = 24 * 3600
+
+
+def gpus(session: Session, environment: Environment, fields: List[str], timeout: float) -> Dict[str, Any]:
+    """Every driver knows the first six of `fields`."""
+    hardware = len(list_folder("/proc/driver/nvidia/gpus")) or sum(
+        name.startswith("nvidia") and name[6:].isdigit() for name in list_folder("/dev")
+    )
+    program = environment.which("nvidia-smi")
+    if not program:
+        return {"hardware": hardware}
+    switches = list_folder("/proc/driver/nvidia-nvswitch/devices")
+    return {
+        "hardware": hardware,
+        "query": _query(session, environment, program, fields, time.monotonic() + timeout),
+        "xids": _xids(session, environment),
+        "lacks_fabric_manager": bool(switches) and not _is_running(b"nv-fabricmanage"),
+    }
+
+
+def _query(
+    session: Session, environment: Environment, program: str, fields: List[str], until: float
+) -> Dict[str, Any]:
+    """One field that the driver doesn't know fails the whole query, so it is asked again without."""
+    from .commands import run
+
+    while True:
+        argv = [program, "--query-gpu=" + ",".join(fields), "--format=csv,noheader,nounits"]
+        output = run(session, argv, until - time.monotonic(), environment.variables)
+        text = (output.stdout + (output.stderr if output.status else b"")).decode("utf-8", "replace")
+        if output.status != 2 or len(fields) <= _ESSENTIAL_FIELDS:
+            return {"status": output.status, "fields": fields, "text": text[:100000]}
+        unknown = next((field for field in fields[_ESSENTIAL_FIELDS:] if f'"{field}"' in text), None)
+        if unknown is None:
+            fields = fields[:_ESSENTIAL_FIELDS]
+        elif "_event_" in unknown:
+            fields = [field.replace("_event_", "_throttle_") for field in fields]  # Its older name.
+        else:
+            fields = [field for field in fields if field != unknown]
+
+
+def _xids(session: Session, environment: Environment) -> Optional[List[str]]:
+    """Those of the last day, or None if the kernel's log is closed to us."""
+    from .commands import run
+
+    since = time.monotonic() - _XID_AGE
+    lines = kernel.log_since(since)
+    dmesg = environment.which("dmesg")
+    if lines is None and dmesg:  # A container may lack /dev/kmsg, and still be allowed the system call.
+        output = run(session, [dmesg], 2, environment.variables)
+        if output.status == 0:
+            stamped = re.findall(
+                r"^(?:\[ *([\d.]+)\])?(.*Xid.*)", output.stdout.decode("ascii", "replace"), re.M
+            )
+            lines = [line.strip() for moment, line in stamped if not moment or float(moment) >= since]
+    return None if lines is None else [line for line in lines if "Xid" in line][-50:]
+
+
+def _is_running(name: bytes) -> bool:
+    return any(
+        read_bytes(f"/proc/{pid}/comm").startswith(name) for pid in os.listdir("/proc") if pid.isdigit()
+    )
+
+
+def fabric(session: Session, environment: Environment) -> Dict[str, Any]:
+    """The RDMA ports and, where they are EFA's, whether the software to use them is there."""
+    ports = []
+    for device in list_folder("/sys/class/infiniband"):
+        folder = f"/sys/class/infiniband/{device}"
+        is_efa = b"DRIVER=efa\n" in read_bytes(f"{folder}/device/uevent")
+        for port in list_folder(f"{folder}/ports") or ["1"]:
+            ports.append(
+                {
+                    "device": device,
+                    "efa": is_efa,
+                    "active": b"ACTIVE" in read_bytes(f"{folder}/ports/{port}/state"),
+                    "rate": read_bytes(f"{folder}/ports/{port}/rate").decode().partition(" (")[0].strip(),
+                }
+            )
+    if not any(port["efa"] for port in ports):
+        return {"ports": ports}
+    return {
+        "ports": ports,
+        "nccl_plugin": efa_plugin_version(environment) is not None,
+        "efa_usable": bool(efa_devices()),
+        "libfabric_finds_efa": _libfabric_finds_efa(session, environment),
+    }
+
+
+def _libfabric_finds_efa(session: Session, environment: Environment) -> Optional[bool]:
+    from .commands import run
+
+    program = environment.which("fi_info") or environment.which("/opt/amazon/efa/bin/fi_info")
+    status = run(session, [program, "-p", "efa"], 3, environment.variables).status if program else None
+    return None if status is None else status == 0

@@ -1,0 +1,88 @@
+"""Which machine this is, and how it is connected."""
+
+import fcntl
+import os
+import socket
+import struct
+import sys
+from contextlib import suppress
+from typing import Any, Dict, List, Tuple
+
+from ..runtime.processes import boot_mark, read_bytes
+from ..server.session import Session
+
+_SIOCGIFFLAGS, _SIOCGIFMTU = 0x8913, 0x8921
+_IFF_UP = 0x1
+_RTM_NEWADDR, _RTM_GETADDR, _DUMP_REQUEST, _IFA_LOCAL = 20, 22, 0x301, 2
+_IDENTITY_FILES = ("/sys/class/dmi/id/board_asset_tag", "/sys/class/dmi/id/product_uuid", "/etc/machine-id")
+
+
+def greet(session: Session, state_dir: str) -> Dict[str, Any]:
+    """Each connection's first request."""
+    session.state_dir = state_dir
+    hostname = socket.gethostname()
+    namespaces = []
+    for kind in ("net", "pid"):
+        with suppress(OSError):
+            namespaces.append(os.readlink(f"/proc/self/ns/{kind}"))
+    arrived_at = os.environ.get("SSH_CONNECTION", "").split()[2:4]
+    return {
+        "hostname": hostname,
+        # Cloned images and containers share their ids, so the name is part of it.
+        "identity": [
+            hostname,
+            *(read_bytes(path).decode("ascii", "ignore").strip() for path in _IDENTITY_FILES),
+        ],
+        "instance": " ".join([boot_mark(), *namespaces]),
+        "interfaces": _interfaces(),
+        "ssh_address": arrived_at[0] if arrived_at else None,
+        "ssh_port": int(arrived_at[1]) if arrived_at else None,
+        "python": "{}.{}.{}".format(*sys.version_info),
+    }
+
+
+def _interfaces() -> List[Dict[str, Any]]:
+    """IPv4 addresses of the interfaces that are up."""
+    found = []
+    with socket.socket() as probe:
+        for index, address, prefix in _addresses():
+            with suppress(OSError):
+                name = socket.if_indextoname(index)
+                request = struct.pack("40s", os.fsencode(name))
+                flags = struct.unpack_from("H", fcntl.ioctl(probe, _SIOCGIFFLAGS, request), 16)[0]
+                mtu = struct.unpack_from("i", fcntl.ioctl(probe, _SIOCGIFMTU, request), 16)[0]
+                if flags & _IFF_UP:
+                    found.append({"name": name, "address": address, "prefix": prefix, "mtu": mtu})
+    return found
+
+
+def _addresses() -> List[Tuple[int, str, int]]:
+    """From netlink, since minimal images have no `ip`."""
+    found: List[Tuple[int, str, int]] = []
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as link:
+        link.settimeout(5)
+        link.send(struct.pack("IHHIIB7x", 24, _RTM_GETADDR, _DUMP_REQUEST, 1, 0, socket.AF_INET))
+        while True:
+            messages = link.recv(1 << 16)
+            while messages:
+                size, kind = struct.unpack_from("IH", messages)
+                if kind != _RTM_NEWADDR:
+                    return found
+                prefix, index = struct.unpack_from("xB2xI", messages, 16)
+                attributes, messages = messages[24:size], messages[(size + 3) & ~3 :]
+                while attributes:
+                    length, attribute = struct.unpack_from("HH", attributes)
+                    if attribute == _IFA_LOCAL:
+                        found.append((index, socket.inet_ntoa(attributes[4:8]), prefix))
+                    attributes = attributes[(length + 3) & ~3 :]
+
+
+def reaches(session: Session, address: str, port: int, timeout: float) -> bool:
+    """Whether a machine answers at that address. One that refuses the connection is there, too."""
+    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
+        probe.settimeout(timeout)
+        try:
+            probe.connect((address, port))
+        except OSError as error:
+            return isinstance(error, ConnectionRefusedError)
+    return True

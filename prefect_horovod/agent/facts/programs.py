@@ -1,0 +1,115 @@
+"""The job's programs as its environment finds them, and a cheap fingerprint of what is installed."""
+
+import os
+import re
+from contextlib import suppress
+from typing import Any, Dict, List, Optional
+
+from ..runtime.state import list_folder
+from ..server.session import Session
+from .environment import Environment, native
+from .survey import parameter_files
+
+_LARGEST_SCRIPT = 64 << 20
+_DAEMONS = ("orted", "prted", "hydra_pmi_proxy")
+_PYTHON = re.compile(r"python[\d.]*$")
+_SYSTEM_RECORDS = ("/etc/ld.so.cache", "/var/lib/dpkg/status")
+_PACKAGE_RECORDS = ("-info", ".egg", ".egg-link", ".pth")
+_STACK = ("horovod", "mpi4py", "mxnet", "tensorflow", "torch")
+
+
+def locate(
+    environment: Environment, program: str, python: Optional[str], script: Optional[str], mpirun: str
+) -> Dict[str, Any]:
+    """`python` and `script` are those that the command names, if it does."""
+    path = environment.which(native(program))
+    script_path = environment.path(native(script)) if script else None
+    interpreter = _interpreter(path) if path and not python else None
+    if interpreter is not None:  # The program is itself the script.
+        script_path = path
+        python = interpreter if _PYTHON.match(os.path.basename(interpreter)) else None
+    launcher = environment.which(mpirun)
+    beside = [os.path.dirname(each) for each in (launcher, os.path.realpath(launcher))] if launcher else []
+    parameters = parameter_files(environment, launcher)
+    guess = None if python else environment.which("python3") or environment.which("python")
+    return {
+        "program": path,
+        "exists": path is not None or ("/" in program and os.path.exists(environment.path(native(program)))),
+        "interpreter": interpreter if interpreter and not environment.which(interpreter) else None,
+        "python": environment.which(native(python)) if python else guess,
+        "runs_python": python is not None,
+        "script": script_path,
+        "checksum": _checksum(script_path) if script_path else None,
+        "mpirun": launcher,
+        "daemons": _daemons(environment, beside) or _daemons(environment, [""]),
+        "site_ports": {name: value for name, value in parameters.items() if "_port" in name},
+    }
+
+
+def _daemons(environment: Environment, folders: List[str]) -> List[str]:
+    return [name for name in _DAEMONS if any(environment.which(os.path.join(f, name)) for f in folders)]
+
+
+def _interpreter(path: str) -> Optional[str]:
+    with suppress(OSError), open(path, "rb") as file:
+        line = file.readline(256)
+        if line.startswith(b"#!"):
+            words = [word for word in os.fsdecode(line[2:]).strip(" \t\n").split(" ") if word[:1] not in "-"]
+            return words[1] if len(words) > 1 and words[0].endswith("/env") else "".join(words[:1])
+    return None
+
+
+def _checksum(path: str) -> Optional[str]:
+    """None if it can't be read."""
+    from hashlib import sha256
+
+    if os.path.isdir(path):
+        path = os.path.join(path, "__main__.py")
+    with suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                return sha256(file.read(_LARGEST_SCRIPT)).hexdigest()
+    return None
+
+
+def fingerprint(session: Session, environment: Environment, found: Dict[str, Any]) -> List[str]:
+    """Changes when a program is replaced or a package is installed, but not when Python writes bytecode."""
+    paths = [*_SYSTEM_RECORDS, *filter(None, (found["python"], found["mpirun"]))]
+    for folder in _package_folders(session, environment, found["python"]) if found["python"] else []:
+        for name in list_folder(folder):
+            if name.endswith(_PACKAGE_RECORDS):
+                paths.append(os.path.join(folder, name))
+            elif name in _STACK:
+                paths.append(os.path.join(folder, name, "__init__.py"))
+    stamps = []
+    for path in paths:
+        with suppress(OSError):
+            status = os.stat(path)
+            stamps.append(f"{path} {status.st_size} {status.st_mtime_ns}")
+    return stamps
+
+
+def _package_folders(session: Session, environment: Environment, python: str) -> List[str]:
+    """Told from where Python lies, which saves starting it, unless it is a shim such as pyenv's."""
+    if _interpreter(python) is not None:
+        from .toolchain import search_path
+
+        return search_path(session, environment, python)
+    variables = environment.variables
+    prefixes = [os.path.dirname(os.path.dirname(each)) for each in (python, os.path.realpath(python))]
+    prefixes += ["/usr/local"] if "/usr" in prefixes else []
+    prefixes += [variables.get("PYTHONUSERBASE") or os.path.join(variables.get("HOME", "/"), ".local")]
+    prefixes += variables.get("PYTHONHOME", "").split(":")
+    libraries = [
+        f"{prefix}/{lib}" for prefix in sorted(set(filter(None, prefixes))) for lib in ("lib", "lib64")
+    ]
+    return [
+        *(environment.path(folder) for folder in variables.get("PYTHONPATH", "").split(":") if folder),
+        *(
+            f"{library}/{name}/{packages}"
+            for library in libraries
+            for name in list_folder(library)
+            if name.startswith("python3")
+            for packages in ("site-packages", "dist-packages")
+        ),
+    ]

@@ -1,0 +1,140 @@
+"""Notices when the files that ranks have open for writing grow.
+
+It works in a thread of its own: those files may lie on a mount that hangs, and that mustn't make the host
+look unreachable.
+"""
+
+import os
+import stat
+import threading
+import time
+from contextlib import suppress
+from typing import Any, Dict, List, Optional, Set, Tuple
+
+from ..facts.environment import Environment
+from ..runtime import processes
+from ..runtime.inner_launchers import launcher_of
+from ..runtime.processes import Process, read_bytes
+from ..runtime.state import AttemptFolder, list_folder
+from .follow import Follower
+from .stacks import script_process
+
+_INTERVAL = 0.5
+_SAMPLE = 2048
+# Looking through /proc for open files is the costly part. It gets this share of one core at most.
+_SEARCH_SHARE = 0.003
+_LONGEST_BETWEEN_SEARCHES = 15
+_NOT_THE_JOBS = ("/dev/", "/proc/", "/sys/", "/memfd:")
+# Weights & Biases records system metrics all through a hang.
+_ALWAYS_GROWING = "/wandb/"
+# More than this without a line's end is data, and not dots or a bar.
+_LONGEST_UNFINISHED_BYTES = 256
+_DATA_FILES = (".bin", ".ckpt", ".h5", ".npy", ".npz", ".params", ".pkl", ".pt", ".pth", ".safetensors")
+
+
+class Activity:
+    def __init__(self, attempt: AttemptFolder, environment: Optional[Environment]) -> None:
+        self.scripts: Dict[str, Process] = {}
+        self.inner_launchers: Dict[str, str] = {}
+        self._attempt = attempt
+        self._follower: Optional[Follower] = None
+        if environment and environment.knows_all_secrets and attempt.plan.get("files"):
+            self._follower = Follower(attempt, environment)
+        self._files: Dict[str, Tuple[str, int]] = {}  # By path: the rank that writes it, and its size.
+        self._growth: Dict[str, Dict[str, Any]] = {}
+        self._wanted_until = 0.0
+        self._thread: Optional[threading.Thread] = None
+
+    def keep_going(self) -> None:
+        self._wanted_until = time.monotonic() + 5
+        if self._thread is None or not self._thread.is_alive():
+            self._thread = threading.Thread(target=self._run, daemon=True)
+            self._thread.start()
+
+    def take(self) -> List[Dict[str, Any]]:
+        """The files that grew since the last call, each with the end of what was added, if that is text."""
+        return [self._growth.pop(path) for path in list(self._growth)]
+
+    def follow_to_the_end(self) -> None:
+        if self._follower:
+            self._follower.copy(last=True)
+
+    def _run(self) -> None:
+        next_search = 0.0
+        while time.monotonic() < self._wanted_until:
+            time.sleep(_INTERVAL)
+            if self._attempt.job.claim.read().get("agent") != os.getpid():
+                return
+            if time.monotonic() >= next_search:
+                before = time.process_time()
+                self._search()
+                pause = min((time.process_time() - before) / _SEARCH_SHARE, _LONGEST_BETWEEN_SEARCHES)
+                next_search = time.monotonic() + min(pause, self._attempt.plan.get("look_every", pause))
+            self._measure()
+            if self._follower:
+                self._follower.copy()
+
+    def _search(self) -> None:
+        announced = list_folder(self._attempt.stacks)
+        everything = processes.everything()
+        still_open: Set[str] = set()
+        for name in self._attempt.rank_names():
+            wrapper = self._attempt.wrapper(name)
+            family = processes.with_descendants([wrapper], everything)[1:] if wrapper else []
+            if family:
+                self.scripts[name] = script_process(family)
+            if wrapper and name != "rank-0":
+                for process in family[1:]:
+                    launcher = launcher_of(process, wrapper.pid)
+                    if launcher:
+                        self.inner_launchers[name] = launcher
+            for process in family:
+                for path in _written_by(process.pid):
+                    if not path.startswith((*_NOT_THE_JOBS, self._attempt.job.path)):
+                        still_open.add(path)
+                        self._files.setdefault(path, (name, -1))
+        for path in list(self._files)[
+            :-256
+        ]:  # Closed files stay a while: some logs are opened for each line.
+            if path not in still_open:
+                del self._files[path]
+        for pid in set(announced).difference(str(process.pid) for process in everything):
+            with suppress(OSError):
+                os.unlink(os.path.join(self._attempt.stacks, pid))
+
+    def _measure(self) -> None:
+        for path, (name, known) in list(self._files.items()):
+            try:
+                found = os.stat(path)
+                self._files[path] = (name, found.st_size)
+                grew = found.st_size != known if known >= 0 else time.time() - found.st_mtime < 30
+                if grew and found.st_size and stat.S_ISREG(found.st_mode) and _ALWAYS_GROWING not in path:
+                    text = _added_text(path, known if known < found.st_size else 0, found.st_size)
+                    self._growth[path] = {"name": name, "path": path, "text": text}
+            except OSError:
+                del self._files[path]
+
+
+def _written_by(pid: int) -> List[str]:
+    paths = []
+    for descriptor in list_folder(f"/proc/{pid}/fd"):
+        with suppress(OSError, IndexError):
+            path = os.readlink(f"/proc/{pid}/fd/{descriptor}")
+            if path.startswith("/") and not path.startswith(_NOT_THE_JOBS):
+                flags = read_bytes(f"/proc/{pid}/fdinfo/{descriptor}").split(b"flags:")[1].split()[0]
+                if int(flags, 8) & os.O_ACCMODE != os.O_RDONLY:
+                    paths.append(path)
+    return paths
+
+
+def _added_text(path: str, old_size: int, size: int) -> Optional[str]:
+    """None for what isn't text, such as a checkpoint."""
+    start = max(0, old_size, size - _SAMPLE)
+    with open(path, "rb") as file:
+        file.seek(start)
+        added = file.read(size - start)
+    text = added.decode("utf-8", "replace")
+    is_data = path.endswith(_DATA_FILES) or len(added) > _LONGEST_UNFINISHED_BYTES
+    if b"\0" in added or text.count("\ufffd") > 3 or (is_data and not ("\n" in text or "\r" in text)):
+        return None
+    return text if start <= max(0, old_size) else text.partition("\n")[2] or text

@@ -1,0 +1,192 @@
+"""Carries artifacts, events and log lines to the API from a thread of its own, and through outages.
+
+Prefect's own senders give up after about a minute, and its artifact update emits an event with all the data.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import httpx
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.settings import temporary_settings
+
+from prefect_horovod.artifacts.context import RunContext, logger, start_thread
+
+Json = dict[str, Any]
+
+_REQUEST_SECONDS = 30
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 4.0
+# After `close`, in a process that lives on.
+_LAST_TRY_SECONDS = 3600
+_NOT_NOW = (408, 429, 502, 503, 504)
+_MOST_REFUSALS = 5
+_BATCH = 100
+_MOST_WAITING = 10_000
+
+
+@dataclass(frozen=True)
+class Artifact:
+    key: str
+    type: Literal["markdown", "progress", "table"]
+    data: Any
+    description: str
+    subject: str = ""
+    """What it is about. One that the flow run has under the same key and subject is updated, not doubled."""
+    keeps_earlier: bool = False
+    """Leave such a one as it is: its writer knew at least as much."""
+
+
+class ApiSender:
+    def __init__(self, place: RunContext) -> None:
+        self._place = place
+        self._changed = threading.Condition()
+        self._artifacts: dict[tuple[str, str], Artifact] = {}
+        self._events: deque[Json] = deque()
+        self._logs: deque[Json] = deque()
+        self._dropped_logs = 0
+        self._give_up_at: float | None = None
+        # The rest is the thread's alone.
+        self._ids: dict[tuple[str, str], str] = {}
+        self._refusals = 0
+        self._thread = start_thread(self._run, "courier")
+
+    def put(self, artifact: Artifact) -> None:
+        """Replaces a version that is still waiting."""
+        with self._changed:
+            self._artifacts[artifact.key, artifact.subject] = artifact
+            self._changed.notify()
+
+    def emit(self, event: Json) -> None:
+        with self._changed:
+            if len(self._events) < _MOST_WAITING:
+                self._events.append(event)
+            self._changed.notify()
+
+    def log(self, record: Json) -> None:
+        with self._changed:
+            if len(self._logs) >= _MOST_WAITING:
+                # The batch at the front may be on its way.
+                del self._logs[_BATCH]
+                self._dropped_logs += 1
+                notice = f"The API was away, so {self._dropped_logs:,} lines are left out here."
+                self._logs[_BATCH] = {**self._logs[_BATCH], "message": notice}
+            elif len(self._logs) <= _BATCH:
+                self._dropped_logs = 0
+            self._logs.append(record)
+            self._changed.notify()
+
+    def close(self, timeout: float) -> bool:
+        """Whether all was delivered in that time. If not, the thread goes on trying."""
+        with self._changed:
+            self._give_up_at = time.monotonic() + timeout + _LAST_TRY_SECONDS
+            self._changed.notify()
+        self._thread.join(max(0, timeout))
+        return not self._thread.is_alive()
+
+    def _run(self) -> None:
+        pause, is_away = _FIRST_PAUSE, False
+        with temporary_settings({"client.max_retries": 0}), ExitStack() as stack:
+            client = None
+            while self._wait_for_work():
+                try:
+                    settings = {"timeout": _REQUEST_SECONDS}
+                    client = client or stack.enter_context(get_client(settings, sync_client=True))
+                    self._send_some(client)
+                except Exception as error:
+                    if not is_away:
+                        logger.warning("Prefect's API doesn't answer (%s). The job goes on.", _brief(error))
+                    time.sleep(pause)
+                    pause, is_away = min(2 * pause, _LONGEST_PAUSE), True
+                else:
+                    pause, is_away = _FIRST_PAUSE, False
+
+    def _wait_for_work(self) -> bool:
+        with self._changed:
+            while not (self._events or self._artifacts or self._logs):
+                if self._give_up_at is not None:
+                    return False
+                self._changed.wait()
+            return self._give_up_at is None or time.monotonic() < self._give_up_at
+
+    def _send_some(self, client: SyncPrefectClient) -> None:
+        """A little of each kind, so that none starves the others."""
+        self._send_batch(self._events, lambda batch: client.request("POST", "/events", json=batch))
+        with self._changed:
+            waiting = list(self._artifacts)
+        for identity in waiting:
+            self._send_artifact(client, identity)
+        self._send_batch(self._logs, lambda batch: client.request("POST", "/logs/", json=batch))
+
+    def _send_batch(self, waiting: deque[Json], post: Callable[[list[Json]], object]) -> None:
+        with self._changed:
+            batch = [waiting[place] for place in range(min(_BATCH, len(waiting)))]
+        if batch:
+            self._deliver(lambda: post(batch))
+            with self._changed:
+                for _ in batch:
+                    waiting.popleft()
+
+    def _send_artifact(self, client: SyncPrefectClient, identity: tuple[str, str]) -> None:
+        with self._changed:
+            artifact = self._artifacts[identity]
+        self._deliver(lambda: self._store(client, artifact))
+        with self._changed:
+            if self._artifacts[identity] is artifact:
+                del self._artifacts[identity]
+
+    def _deliver(self, send: Callable[[], object]) -> None:
+        """Raises if it is worth another try. What the server keeps refusing must not hold up the rest."""
+        try:
+            send()
+        except httpx.TransportError:
+            raise
+        except Exception as error:
+            if isinstance(error, httpx.HTTPStatusError) and error.response.status_code in _NOT_NOW:
+                raise
+            self._refusals += 1
+            if self._refusals < _MOST_REFUSALS:
+                raise
+            logger.warning("Prefect's API refused a part of the run's report: %s", _brief(error))
+        self._refusals = 0
+
+    def _store(self, client: SyncPrefectClient, artifact: Artifact) -> None:
+        identity = artifact.key, artifact.subject
+        content = {"data": artifact.data, "description": artifact.description}
+        # Taken out, so that one that somebody has deleted is made again at the next try.
+        known = self._ids.pop(identity, None) or self._find(client, artifact)
+        if not known:
+            run = {name: str(value) for name, value in self._owner().items()}
+            about = {"key": artifact.key, "type": artifact.type, "metadata_": {"subject": artifact.subject}}
+            known = client.request("POST", "/artifacts/", json={**about, **content, **run}).json()["id"]
+        elif not artifact.keeps_earlier:
+            client.request("PATCH", "/artifacts/{id}", path_params={"id": known}, json=content)
+        self._ids[identity] = known
+
+    def _find(self, client: SyncPrefectClient, artifact: Artifact) -> str | None:
+        """One from before a Retry, or from a request whose answer was lost."""
+        wanted = {name: {"any_": [str(value)]} for name, value in self._owner().items()}
+        if not wanted:
+            return None
+        query = {
+            "artifacts": {"key": {"any_": [artifact.key]}, **wanted},
+            "sort": "CREATED_DESC",
+            "limit": 20,
+        }
+        for found in client.request("POST", "/artifacts/filter", json=query).json():
+            if (found.get("metadata_") or {}).get("subject") == artifact.subject:
+                return str(found["id"])
+        return None
+
+    def _owner(self) -> Json:
+        if self._place.flow_run_id:
+            return {"flow_run_id": self._place.flow_run_id}
+        return {"task_run_id": self._place.task_run_id} if self._place.task_run_id else {}
+
+
+def _brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"

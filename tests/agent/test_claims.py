@@ -1,0 +1,110 @@
+"""A host obeys one launcher for each job, and two jobs never share it by accident."""
+
+import asyncio
+import os
+import time
+
+import pytest
+
+from prefect_horovod.agent.server.claims import KEEP_UNCOLLECTED, remove_tree
+from prefect_horovod.remote.errors import AgentError
+
+
+@pytest.fixture
+def state(tmp_path):
+    return tmp_path / f"prefect-horovod-{os.getuid()}"
+
+
+async def claim(connection, key="job", owner=1, launcher="first", share=False):
+    """The kind of the refusal, if there is one."""
+    arguments = {"key": key, "owner": owner, "launcher": launcher, "label": f"run of {key}", "share": share}
+    try:
+        await connection.call("custody.claim", lease=60, **arguments)
+    except AgentError as refused:
+        return refused.kind
+
+
+async def test_a_launcher_with_a_higher_number_takes_over_and_gets_the_memo(agent):
+    first, second = await agent(), await agent()
+    assert await claim(first) is None
+    await first.call("custody.remember", key="job", memo={"attempt": 2})
+    assert await claim(second, launcher="second") == "superseded"
+    assert await claim(second, launcher="second", owner=2) is None
+    for function, arguments in [("custody.remember", {"memo": None}), ("custody.finish", {})]:
+        with pytest.raises(AgentError, match="second has taken the job over"):
+            await first.call(function, key="job", **arguments)
+    assert await claim(first) == "superseded"
+    assert await second.call("custody.recall", key="job") == {"attempt": 2}
+
+
+async def test_a_launcher_that_reconnects_must_claim_again_and_may(agent):
+    old, new = await agent(), await agent()
+    await claim(old)
+    with pytest.raises(AgentError, match="not claimed"):
+        await new.call("custody.remember", key="job", memo=1)
+    assert await claim(new) is None
+    await new.call("custody.remember", key="job", memo=1)
+
+
+async def test_of_jobs_that_come_at_once_one_gets_the_host(agent):
+    connections = await asyncio.gather(*(agent() for _ in range(4)))
+    for _ in range(10):
+        outcomes = await asyncio.gather(
+            *(claim(connection, key=f"job{n}") for n, connection in enumerate(connections))
+        )
+        assert sorted(outcomes, key=str) == [None, "busy", "busy", "busy"]
+        winner = outcomes.index(None)
+        await connections[winner].call("custody.finish", key=f"job{winner}")
+
+
+async def test_a_host_is_shared_on_request_and_is_free_when_its_idle_job_has_no_launcher(agent):
+    first, second = await agent(), await agent()
+    await claim(first)
+    assert await claim(second, key="other", share=True) is None
+    await first.close()
+    assert {job["key"]: job["live"] for job in await second.call("custody.jobs")} == {
+        "job": False,
+        "other": True,
+    }
+    assert await claim(second, key="other") is None
+
+
+async def test_the_state_is_private_and_goes_with_the_last_job(agent, state):
+    connection = await agent()
+    await claim(connection)
+    assert [path for path in (state, *state.rglob("*")) if path.stat().st_mode & 0o077] == []
+    await connection.call("custody.finish", key="job")
+    assert not state.exists()
+
+
+async def test_a_folder_that_others_can_open_or_that_is_a_link_is_refused(agent, state, tmp_path):
+    connection = await agent()
+    state.mkdir(0o755)
+    assert await claim(connection) == "state_dir"
+    state.rmdir()
+    (tmp_path / "elsewhere").mkdir(0o700)
+    state.symlink_to(tmp_path / "elsewhere")
+    assert await claim(connection) == "state_dir"
+    assert list(state.iterdir()) == []
+
+
+async def test_a_record_that_nobody_collects_goes_in_the_end(agent, state):
+    first, second = await agent(), await agent()
+    for key in ("old", "recent"):
+        await claim(first, key=key, share=True)
+    await first.close()
+    os.utime(state / "old/lease", (0, time.time() - KEEP_UNCOLLECTED - 1))
+    await claim(second)
+    assert sorted(path.name for path in state.iterdir()) == ["job", "recent"]
+
+
+def test_removing_a_tree_follows_no_link(tmp_path):
+    (tmp_path / "checkpoints").mkdir()
+    (tmp_path / "checkpoints/best").touch()
+    (tmp_path / "scratch/deep").mkdir(parents=True)
+    (tmp_path / "scratch/deep/link").symlink_to(tmp_path / "checkpoints")
+    (tmp_path / "top").symlink_to(tmp_path / "checkpoints")
+    for name in ("scratch", "top"):
+        remove_tree(str(tmp_path / name))
+    assert (tmp_path / "checkpoints/best").exists()
+    assert not (tmp_path / "scratch").exists()
