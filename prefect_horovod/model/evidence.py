@@ -7,6 +7,7 @@ from typing import Literal
 
 from prefect_horovod.model.base import Record
 from prefect_horovod.model.cause import Finding
+from prefect_horovod.model.result import Method
 from prefect_horovod.model.stacks import Process
 
 Trigger = Literal[
@@ -73,6 +74,8 @@ class HostEvidence(Record):
     restarted: bool = False
     unheard: bool = False
     """It didn't answer, so its ranks are described as they were when it last did."""
+    last_error: str | None = None
+    """Why our last request to it failed, if it did."""
     kernel_log: list[str] | None = None
     """Out-of-memory and Xid lines since the attempt began. None if the log can't be read."""
     oom_kills: int = 0
@@ -85,6 +88,7 @@ class HostEvidence(Record):
 
 class Evidence(Record):
     trigger: Trigger
+    launcher: Method = "mpi"
     silence: float = 0
     """Since the last progress on any rank, or since the launch."""
     made_progress: bool = False

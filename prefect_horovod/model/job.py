@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 
@@ -68,6 +68,10 @@ class Job(Settings):
     upload: str | None = Field(default=None, description="A local folder to copy to every host's workdir.")
 
     processes: int | None = Field(default=None, ge=1, description="The number of ranks. Unset: every slot.")
+    launcher: Literal["auto", "mpi", "direct"] = Field(
+        default="auto",
+        description="How ranks start: under mpirun, or directly. auto: under mpirun, if the hosts have one.",
+    )
     mpirun: str = Field(default="mpirun", description="The mpirun on the hosts: a name or a path.")
     mpirun_options: list[str] = Field(default=[], description="More options for mpirun. They override ours.")
     interface: str | None = Field(
@@ -135,9 +139,22 @@ class Job(Settings):
                 )
         return self
 
+    @model_validator(mode="after")
+    def _has_one_launcher(self) -> "Job":
+        if self.launcher == "direct" and configures_mpi(self):
+            raise ValueError(
+                "the launcher direct runs no mpirun, so it takes neither its path nor its options"
+            )
+        return self
+
     def variables(self) -> dict[str, str]:
         """The job's variables with the secrets in clear, for sending to a host and for nothing else."""
         return {**self.env, **{name: value.get_secret_value() for name, value in self.secrets.items()}}
+
+
+def configures_mpi(job: Job) -> bool:
+    """Whether the job names an mpirun, or has options for one."""
+    return job.mpirun != "mpirun" or bool(job.mpirun_options)
 
 
 def plain_names(job: Job) -> list[str]:

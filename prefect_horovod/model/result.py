@@ -13,6 +13,7 @@ FORMAT = 1
 
 Status = Literal["running", "succeeded", "failed", "cancelled"]
 Role = Literal["running", "finished", "culprit", "failed", "failed_after", "stopped", "unknown"]
+Method = Literal["mpi", "direct"]
 Action = Literal["stop", "retry", "replace"]
 
 
@@ -60,6 +61,8 @@ class Unstopped(Record):
 class Attempt(Record):
     number: int
     hosts: list[str]
+    launcher: Method = "mpi"
+    """How its ranks were started."""
     cause: Cause | None = None
     unconfirmed_hosts: list[str] = []
     unstopped: list[Unstopped] | None = None
