@@ -15,10 +15,10 @@ from benchmarks.rig import heading, launched, row
 from benchmarks.simulated import SimulatedConnection, World
 from prefect_horovod import Job, SSHSettings
 from prefect_horovod.model.run_folder import RunFolder
-from prefect_horovod.report.pages import pages
-from prefect_horovod.report.ranks import rank_rows
+from prefect_horovod.report.phrases import rank_rows
 from prefect_horovod.report.summary import summary
 from prefect_horovod.report.tails import tail_pages
+from prefect_horovod.report.text import pages
 
 TIMEOUT, SLOTS = 15, 8
 

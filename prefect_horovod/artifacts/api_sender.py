@@ -6,9 +6,10 @@ Prefect's own senders give up after about a minute, and its artifact update emit
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Literal
 
 import httpx
@@ -16,8 +17,11 @@ from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.settings import temporary_settings
 
 from prefect_horovod.artifacts.context import RunContext, logger, start_thread
+from prefect_horovod.model.result import Result
 
 Json = dict[str, Any]
+
+MOST_PAGES = 20
 
 _REQUEST_SECONDS = 30
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 4.0
@@ -190,3 +194,24 @@ class ApiSender:
 
 def _brief(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+
+def subject(result: Result) -> str:
+    """A launcher that lacks the earlier attempts writes new artifacts, and so leaves their record alone."""
+    return result.attempts[0].started_at.isoformat() if result.attempts else "not launched"
+
+
+def paged(
+    key: str,
+    kind: Literal["markdown", "table"],
+    contents: Iterable[Any],
+    description: str,
+    about: str,
+    keeps_earlier: bool = False,
+) -> Iterator[Artifact]:
+    found = list(islice(contents, MOST_PAGES + 1))
+    for number, data in enumerate(found[:MOST_PAGES], 1):
+        rest = ", and the rest is in the run folder" if len(found) > MOST_PAGES else ""
+        part = f"Part {number} of {min(len(found), MOST_PAGES)}{rest}. " if len(found) > 1 else ""
+        page_key = f"{key}-part-{number}" if number > 1 else key
+        yield Artifact(page_key, kind, data, part + description, about, keeps_earlier)

@@ -1,4 +1,4 @@
-"""Hears a run on the supervisor's loop, and tells Prefect of it from other threads."""
+"""Publishes a run's artifacts, logs and events to Prefect, from other threads than the supervisor's."""
 
 import logging
 import threading
@@ -10,16 +10,18 @@ from typing import Any, NamedTuple
 
 from prefect.settings import get_current_settings
 
-from prefect_horovod.artifacts import views
-from prefect_horovod.artifacts.api_sender import ApiSender, Artifact
+from prefect_horovod.artifacts.api_sender import ApiSender, Artifact, paged, subject
 from prefect_horovod.artifacts.context import RunContext, logger, start_thread
 from prefect_horovod.artifacts.storage import LogArchive, LogStorage
 from prefect_horovod.model.events import Event, Observer
 from prefect_horovod.model.result import Attempt, Result
 from prefect_horovod.model.run_folder import RunFolder
 from prefect_horovod.preflight import Report
-from prefect_horovod.report.output_filter import OutputFilter
-from prefect_horovod.report.text import one_line
+from prefect_horovod.report.log_observer import OutputFilter
+from prefect_horovod.report.phrases import progress, rank_rows, role_counts
+from prefect_horovod.report.summary import findings_verdict, headline, preflight_page, summary
+from prefect_horovod.report.tails import tail_pages
+from prefect_horovod.report.text import escaped, one_line, pages
 
 _TICK = 0.5
 _PREFLIGHT_SECONDS = 3
@@ -152,14 +154,14 @@ class Publisher(Observer):
         # A summary is known by its first attempt. One from before that would stay beside it for good.
         if (last or result.status != "running") and self._is_due("summary", _SUMMARY_SECONDS):
             stored_at = self._archive.pointer if self._archive else None
-            self._put([views.summary_artifact(self._name, result, self._folder, stored_at)])
+            self._put([summary_artifact(self._name, result, self._folder, stored_at)])
         if self._is_due("progress", _PROGRESS_SECONDS):
             note = " · its launcher has left" if final and result.status == "running" else ""
-            self._put([views.progress_artifact(self._name, result, note)])
+            self._put([progress_artifact(self._name, result, note)])
         if self._is_due(
             "ranks", _RANKS_SECONDS + sum(len(each.ranks) for each in result.attempts) / _RANKS_A_SECOND
         ):
-            self._put(views.rank_artifacts(self._name, result))
+            self._put(rank_artifacts(self._name, result))
         self._publish_ended(result, final)
 
     def _publish_ended(self, result: Result, final: bool) -> None:
@@ -173,7 +175,7 @@ class Publisher(Observer):
             self._archive.add(result, ended[::-1])
         for attempt in reversed(ended):
             self._settled.add(attempt.number)
-            for artifact in views.tail_artifacts(self._name, attempt, self._folder):
+            for artifact in tail_artifacts(self._name, attempt, self._folder):
                 self._courier.put(artifact)
 
     def _is_due(self, what: str, seconds: float) -> bool:
@@ -192,7 +194,7 @@ class Publisher(Observer):
 def publish_preflight(job_name: str, report: Report) -> None:
     """Waits a few seconds at most. If the API is away, the artifact follows when it is back."""
     with _harmless():
-        artifact = views.preflight_artifact(job_name, report)
+        artifact = preflight_artifact(job_name, report)
         place = RunContext.here()
         courier = ApiSender(place)
         courier.put(artifact)
@@ -208,3 +210,34 @@ def _harmless() -> Iterator[None]:
         yield
     except Exception:
         logger.exception("Couldn't publish a part of the run's report.")
+
+
+def progress_artifact(name: str, result: Result, note: str = "") -> Artifact:
+    done, line = progress(result)
+    return Artifact(f"{name}-progress", "progress", done, escaped(f"{line}{note}"))
+
+
+def summary_artifact(name: str, result: Result, folder: RunFolder, stored_at: str | None) -> Artifact:
+    text = summary(result, folder, stored_at)
+    return Artifact(f"{name}-summary", "markdown", text, headline(result), subject(result))
+
+
+def rank_artifacts(name: str, result: Result) -> Iterator[Artifact]:
+    if result.attempts:
+        last = result.attempts[-1]
+        about = escaped(f"Attempt {last.number}. {role_counts(last)}")
+        yield from paged(f"{name}-ranks", "table", pages(rank_rows(result.attempts)), about, subject(result))
+
+
+def tail_artifacts(name: str, attempt: Attempt, folder: RunFolder) -> Iterator[Artifact]:
+    outcome = f"{attempt.cause.category}: {attempt.cause.summary}" if attempt.cause else "finished"
+    about = escaped(f"Log tails. Attempt {attempt.number}, {outcome}", 200)
+    key, started = f"{name}-attempt-{attempt.number}-logs", attempt.started_at.isoformat()
+    return paged(key, "markdown", tail_pages(attempt, folder), about, started, keeps_earlier=True)
+
+
+def preflight_artifact(name: str, report: Report) -> Artifact:
+    # A failure stays on record beside a later pass.
+    outcome = "passed" if report.ok else "failed"
+    verdict = findings_verdict(report.findings)
+    return Artifact(f"{name}-preflight", "markdown", preflight_page(report), verdict, outcome)

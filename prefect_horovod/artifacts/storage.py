@@ -12,14 +12,13 @@ from urllib.parse import quote, urlsplit
 from prefect.blocks.core import Block
 from prefect.results import resolve_result_storage
 
-from prefect_horovod.artifacts.api_sender import Artifact
+from prefect_horovod.artifacts.api_sender import Artifact, paged, subject
 from prefect_horovod.artifacts.context import start_thread
-from prefect_horovod.artifacts.views import paged, subject
 from prefect_horovod.model.result import Attempt, Result
 from prefect_horovod.model.run_folder import RunFolder
-from prefect_horovod.report.pages import pages
-from prefect_horovod.report.phrases import by_interest, counted
-from prefect_horovod.report.text import escaped, paragraphs
+from prefect_horovod.model.text import counted
+from prefect_horovod.report.phrases import by_interest
+from prefect_horovod.report.text import escaped, pages, paragraphs
 
 LogStorage = Block | str | Path
 """A block with `write_path`, such a block's slug (`s3-bucket/logs`), or a folder."""

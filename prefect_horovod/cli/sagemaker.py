@@ -12,8 +12,7 @@ from prefect_horovod.cli.options import COMMAND_FOLLOWS
 from prefect_horovod.cli.supervision import policy_and_settings, supervision_options
 from prefect_horovod.model.errors import HorovodError
 from prefect_horovod.preflight import Checks
-from prefect_horovod.sagemaker.entry import Request, run_container
-from prefect_horovod.sagemaker.init import leave_init_behind
+from prefect_horovod.sagemaker.entry import Request, leave_init_behind, run_container
 from prefect_horovod.sagemaker.verdict import Verdict
 
 

@@ -2,19 +2,21 @@
 
 from collections.abc import Sequence
 
-from prefect_horovod.diagnose import launchers, machines, wording
-from prefect_horovod.diagnose.failures import Failures
+from prefect_horovod.diagnose import machines, wording
+from prefect_horovod.diagnose.failures import Failures, Fault, Tails, ended_badly, has_left, heaviest_first
 from prefect_horovod.diagnose.hangs import Hang, left_early
-from prefect_horovod.diagnose.ranks import blame, ended_badly, has_left, name
-from prefect_horovod.diagnose.signs.endings import CANCELLED, JOB_FAILED, RAISED
+from prefect_horovod.diagnose.scan import scan_text
+from prefect_horovod.diagnose.signs.endings import CANCELLED, FAULTED, JOB_FAILED, RAISED, signal_fix
 from prefect_horovod.diagnose.signs.launch import INNER_LAUNCHER
 from prefect_horovod.diagnose.signs.signature import Weight
 from prefect_horovod.diagnose.signs.training import DIVERGED, STALLED
-from prefect_horovod.diagnose.tails import Fault, Tails
 from prefect_horovod.diagnose.tracebacks import frames_in
+from prefect_horovod.diagnose.wording import blame, last_lines, name
 from prefect_horovod.model.cause import Category, Cause, Sign
 from prefect_horovod.model.evidence import Evidence, Trigger
+from prefect_horovod.model.folding import fold_hosts
 from prefect_horovod.model.result import Role
+from prefect_horovod.model.text import clip
 
 # A rank can work through prefetched data for this many seconds after its loader thread has died.
 _PREFETCH = 120
@@ -67,23 +69,21 @@ def _inner_launcher(evidence: Evidence) -> Cause | None:
 def _from_processes(evidence: Evidence, tails: Tails) -> Cause:
     failures = Failures(evidence, tails)
     first = failures.first()
-    mpi_died = launchers.mpi_died(evidence)
+    died = mpi_died(evidence)
     # Ranks that lose their daemon give up with a bare status, or are killed.
-    if first and first.clue.weight >= Weight.OWN and not (mpi_died and first.unexplained):
+    if first and first.clue.weight >= Weight.OWN and not (died and first.unexplained):
         return first.cause()
     if found := _paused(evidence) or _dead_thread(evidence, failures):
         return found
-    if mpi_died:
-        return launchers.mpi_failure(evidence, tails)
+    if died:
+        return mpi_failure(evidence, tails)
     if first:
         return _behind(first, evidence, tails)
     if evidence.trigger == "mpi_failed":
-        return launchers.mpi_failure(evidence, tails)
+        return mpi_failure(evidence, tails)
     if evidence.trigger in ("no_start", "no_progress"):
         return _silence(evidence, tails)
-    return launchers.printed_cause(evidence, tails) or wording.cause(
-        "unknown", JOB_FAILED.summary, JOB_FAILED.fix
-    )
+    return printed_cause(evidence, tails) or wording.cause("unknown", JOB_FAILED.summary, JOB_FAILED.fix)
 
 
 def _behind(symptom: Fault, evidence: Evidence, tails: Tails) -> Cause:
@@ -93,11 +93,11 @@ def _behind(symptom: Fault, evidence: Evidence, tails: Tails) -> Cause:
     if symptom.clue.sign is STALLED:
         return _silence(evidence, tails)
     if symptom.clue.weight == Weight.ECHO and evidence.trigger == "mpi_failed":
-        return launchers.mpi_failure(evidence, tails)
+        return mpi_failure(evidence, tails)
     printed = tails.heaviest(evidence.ranks, Weight.LIKELY)
     if printed and printed.clue.weight > symptom.clue.weight and printed.clue.sign is not RAISED:
         return printed.cause()
-    return launchers.printed_cause(evidence, tails, Weight.CAUSE) or symptom.cause()
+    return printed_cause(evidence, tails, Weight.CAUSE) or symptom.cause()
 
 
 def _paused(evidence: Evidence) -> Cause | None:
@@ -122,7 +122,7 @@ def _dead_thread(evidence: Evidence, failures: Failures) -> Cause | None:
     best, raised, _ = max(found, key=lambda entry: (entry[0].weight, entry[1].ago))
     ranks = [rank for clue, _, rank in found if clue.is_like(best)]
     clue = failures.exception(raised, exact=True)
-    place, said = wording.at(frames_in(clue.lines)), wording.clip(clue.text, 200)
+    place, said = wording.at(frames_in(clue.lines)), clip(clue.text, 200)
     summary = f"a thread of {name(ranks)} died{place}, and the job then hung: {said}"
     fix = _THREAD_FIX if clue.sign is RAISED else clue.sign.fix
     return blame(ranks, clue.sign.category, summary, fix, clue.lines)
@@ -144,12 +144,7 @@ def _silence(evidence: Evidence, tails: Tails) -> Cause:
     # A printed exception may have been handled. And if one rank is stuck, the network is not at fault.
     if printed and printed.clue.sign is not RAISED and (printed.clue.sign.local or not stuck):
         return printed.cause()
-    return (
-        stuck
-        or launchers.printed_cause(evidence, tails)
-        or launchers.never_started(evidence)
-        or hang.nobody()
-    )
+    return stuck or printed_cause(evidence, tails) or never_started(evidence) or hang.nobody()
 
 
 def roles(evidence: Evidence, cause: Cause) -> dict[int, Role]:
@@ -167,3 +162,68 @@ def roles(evidence: Evidence, cause: Cause) -> dict[int, Role]:
         else:
             found[rank.rank] = "unknown" if rank.host in lost or not rank.started else "stopped"
     return found
+
+
+def printed_cause(evidence: Evidence, tails: Tails, least: Weight = Weight.LIKELY) -> Cause | None:
+    """Their word on who died or was lost is passed over: we saw that for ourselves."""
+    logs = [(host.name, host.daemon_log) for host in evidence.hosts if host.daemon_log]
+    printed = [(None, heaviest_first(scan_text(evidence.mpirun_log, tails.signs)))]
+    found = [
+        (clue, host)
+        for host, clues in [*((host, tails.clues_in(log)) for host, log in logs), *printed]
+        for clue in clues
+        if clue.weight >= least and not clue.sign.final and clue.sign is not FAULTED
+    ]
+    if not found:
+        return None
+    best = max(found, key=lambda pair: pair[0].weight)[0]
+    names = {alias: host.name for host in evidence.hosts for alias in [*host.aliases, host.name]}
+    if named := names.get(best.captured.get("host", "")):
+        return wording.cause_from(best, [], [named])
+    return wording.cause_from(
+        best, [], [h for clue, h in found if h and best.sign.local and clue.is_like(best)]
+    )
+
+
+def mpi_died(evidence: Evidence) -> bool:
+    daemon_failed = any(host.daemon_failed for host in evidence.hosts)
+    return evidence.trigger == "mpi_failed" and bool(evidence.mpirun_signal or daemon_failed)
+
+
+def mpi_failure(evidence: Evidence, tails: Tails) -> Cause:
+    """Why mpirun or a daemon ended before the ranks did."""
+    if found := printed_cause(evidence, tails):
+        return found
+    lines = last_lines(evidence.mpirun_log, 12)
+    if signal := evidence.mpirun_signal:
+        return wording.cause("crash", f"mpirun was killed by {signal}", signal_fix(signal), evidence=lines)
+    left = [rank for rank in evidence.ranks if has_left(rank) and not rank.ended_by_mpi]
+    if 0 < len(left) < len(evidence.ranks) and "exiting improperly" in evidence.mpirun_log:
+        return left_early(left, "were ended by mpirun")
+    if failed := [host for host in evidence.hosts if host.daemon_failed]:
+        # When mpirun gives up, all of its daemons go.
+        names = [host.name for host in failed] if len(failed) == 1 else []
+        summary = f"MPI's daemon on {fold_hosts(host.name for host in failed)} ended before the ranks did"
+        fix = "Read the daemon's log, and look in that host's kernel log for what killed it."
+        return wording.cause("crash", summary, fix, [], names, last_lines(failed[0].daemon_log) + lines)
+    if 0 < len(left) < len(evidence.ranks):
+        return left_early(left, "were ended by mpirun")
+    if printed := tails.heaviest(evidence.ranks, Weight.LIKELY):
+        return printed.cause()
+    status = evidence.mpirun_exit_code
+    summary = "mpirun ended" + ("" if status is None else f" with status {status}") + " before the ranks did"
+    category: Category = "toolchain" if status in (126, 127) else "unknown"
+    return wording.cause(
+        category, summary, "Read mpirun's log, and check its path and options.", evidence=lines
+    )
+
+
+def never_started(evidence: Evidence) -> Cause | None:
+    unstarted = [rank for rank in evidence.ranks if not rank.started]
+    if not unstarted:
+        return None
+    culprits = unstarted if len(unstarted) < len(evidence.ranks) else []
+    whom = name(culprits) if culprits else "any rank"
+    summary = f"mpirun didn't start {whom} in {wording.duration(evidence.silence)}"
+    fix = "Check that all TCP ports are open between the hosts, and that MPI uses the right interface."
+    return blame(culprits, "hang", summary, fix, last_lines(evidence.mpirun_log, 12))

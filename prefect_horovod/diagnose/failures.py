@@ -1,23 +1,116 @@
-"""Ranks that ended badly: which failed by themselves, and which only followed."""
+"""How the ranks ended, by their status and their logs' tails: which failed, and which only followed."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from prefect_horovod.diagnose import exceptions
+from prefect_horovod.diagnose import tracebacks, wording
 from prefect_horovod.diagnose.matches import Match
-from prefect_horovod.diagnose.prefilter import shape
-from prefect_horovod.diagnose.ranks import ended_badly, last_lines, signal_of, status_of
-from prefect_horovod.diagnose.scan import scan_text
-from prefect_horovod.diagnose.signals import FAULTS
-from prefect_horovod.diagnose.signs.endings import ABORTED, EXITED, JOB_FAILED, PEER_GONE, RAISED, SIGNALLED
+from prefect_horovod.diagnose.matching import LogPrefilter, shape
+from prefect_horovod.diagnose.scan import Scan, scan_text
+from prefect_horovod.diagnose.signs.endings import (
+    ABORTED,
+    EXITED,
+    FAULT_SIGNALS,
+    JOB_FAILED,
+    PEER_GONE,
+    RAISED,
+    SIGNALLED,
+)
 from prefect_horovod.diagnose.signs.signature import Signature, Weight
-from prefect_horovod.diagnose.tails import Fault, Tails, heaviest_first
 from prefect_horovod.diagnose.tracebacks import START
+from prefect_horovod.diagnose.wording import Ranks, hosts_of, last_lines, name, numbers_of
+from prefect_horovod.model.cause import Cause, Sign
 from prefect_horovod.model.evidence import Evidence, Raised, RankEvidence
+from prefect_horovod.model.text import shell_signal
+
+# Past this many different tails with signs in them, only the very end of each is read.
+_MOST_READ_WHOLE = 64
+_END = 2048
 
 # What a rank of Open MPI 5 exits with when a peer dies.
 _PEER_DIED = 14
 # Endings that are fewer seconds apart than this are in no known order.
 _TOGETHER = 1.0
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A clue, and the ranks that it is true of."""
+
+    clue: Match
+    ranks: Ranks
+
+    @property
+    def unexplained(self) -> bool:
+        """Whether a signal or an exit status is all that is known."""
+        return self.clue.sign in (SIGNALLED, EXITED)
+
+    def cause(self) -> Cause:
+        if not self.clue.sign.local:
+            return wording.cause_from(self.clue, [], [], [f"Seen by {name(self.ranks)}."])
+        more = last_lines(self.ranks[0].log_tail) if self.unexplained else []
+        return wording.cause_from(self.clue, numbers_of(self.ranks), hosts_of(self.ranks), more)
+
+
+def heaviest_first(scan: Scan) -> list[Match]:
+    """The clues that no training followed."""
+    return sorted(scan.standing(), key=lambda clue: (-clue.weight, -clue.raised, clue.first_line))
+
+
+class Tails:
+    def __init__(self, signs: Sequence[Sign]) -> None:
+        self.signs = signs
+        self._sieve = LogPrefilter(signs)
+        self._by_shape: dict[int, list[Match]] = {}
+        self._read = 0
+
+    def scan(self, rank: RankEvidence) -> Scan:
+        return scan_text(rank.log_tail, self.signs)
+
+    def clues(self, rank: RankEvidence, exact: bool = False) -> list[Match]:
+        """Unless `exact`, they may quote another rank's numbers."""
+        return heaviest_first(self.scan(rank)) if exact else self.clues_in(rank.log_tail)
+
+    def clues_in(self, log: str) -> list[Match]:
+        tail = log.encode(errors="replace")
+        lines = shape(tail).split(b"\n")
+        # The first line of a long tail is cut short, at a place that depends on the numbers' lengths.
+        key = hash((frozenset(lines[len(tail) > _END and len(lines) > 2 :]), *lines[-3:]))
+        if key not in self._by_shape:
+            self._by_shape[key] = self._read_anew(log) if self._sieve.finds_any(tail) else []
+        return self._by_shape[key]
+
+    def _read_anew(self, tail: str) -> list[Match]:
+        self._read += 1
+        return heaviest_first(scan_text(tail if self._read <= _MOST_READ_WHOLE else tail[-_END:], self.signs))
+
+    def heaviest(self, ranks: Ranks, least: Weight) -> Fault | None:
+        """The heaviest clue in any of these logs, and the ranks whose logs have one like it."""
+        found = [
+            (clues[0], rank) for rank in ranks if (clues := self.clues(rank)) and clues[0].weight >= least
+        ]
+        if not found:
+            return None
+        best, first = max(found, key=lambda pair: pair[0].weight)
+        alike = [rank for clue, rank in found if clue.is_like(best)]
+        return Fault(next(iter(self.clues(first, exact=True)), best), alike)
+
+
+def status_of(rank: RankEvidence) -> int | None:
+    return rank.exiting_with if rank.exit_code is None else rank.exit_code
+
+
+def signal_of(rank: RankEvidence) -> str | None:
+    return rank.signal or (None if rank.raised else shell_signal(rank.exit_code))
+
+
+def ended_badly(rank: RankEvidence) -> bool:
+    return bool(rank.signal or status_of(rank) or (rank.raised and rank.exit_code != 0))
+
+
+def has_left(rank: RankEvidence) -> bool:
+    """Its script came to an end without complaint."""
+    return not ended_badly(rank) and (rank.exit_code == 0 or rank.exiting)
 
 
 class Failures:
@@ -67,7 +160,7 @@ class Failures:
             return Match(sign, best.weight, text, captured=best.captured, lines=lines, raised=True)
         # Once training is under way, a bare EOFError is a loader's pipe, not the checkpoint.
         loading = not self._evidence.made_progress or "load" in raised.traceback
-        sign = exceptions.sign_of(lines, resumed=loading and self._evidence.resumed_from is not None)
+        sign = tracebacks.sign_of(lines, resumed=loading and self._evidence.resumed_from is not None)
         sign = RAISED if sign is JOB_FAILED else sign  # The script ran a launcher of its own.
         return Match(sign, sign.weight, first_line, lines=lines, raised=True)
 
@@ -87,7 +180,7 @@ class Failures:
     def _raised(self, rank: RankEvidence, raised: Raised, exact: bool) -> Match:
         clue = self.exception(raised, exact)
         # A library often prints the reason, and then raises something vague.
-        vague = clue.weight <= Weight.OWN and not exceptions.is_plain_mistake(clue)
+        vague = clue.weight <= Weight.OWN and not tracebacks.is_plain_mistake(clue)
         least = Weight.STALL if vague else Weight.ROOT
         for printed in self._tails.clues(rank, exact)[:1]:
             reason = printed.sign is not RAISED and printed.sign.category != "crash"
@@ -102,7 +195,7 @@ class Failures:
         ]
         if reason := next((clue for clue in said if clue.sign.category != "crash"), None):
             if reason.sign is RAISED and reason.lines and self._evidence.resumed_from is not None:
-                sign = exceptions.sign_of(reason.lines, resumed=True)
+                sign = tracebacks.sign_of(reason.lines, resumed=True)
                 return replace(reason, sign=sign, weight=sign.weight)
             return reason
         if signal_of(rank):
@@ -119,7 +212,7 @@ class Failures:
 def _killed(rank: RankEvidence, printed: list[Match]) -> Match:
     """What a rank printed last can explain a fault, but not a signal from outside."""
     signal = signal_of(rank)
-    if printed and printed[0].weight >= (Weight.CAUSE if signal in FAULTS else Weight.USER):
+    if printed and printed[0].weight >= (Weight.CAUSE if signal in FAULT_SIGNALS else Weight.USER):
         return printed[0]
     return _bare(rank, SIGNALLED, Weight.STATUS if signal == "SIGPIPE" else Weight.OWN)
 

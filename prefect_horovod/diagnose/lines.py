@@ -1,11 +1,25 @@
-"""Lines without the tags and timestamps that launchers and collectors add, each with its writer."""
+"""From a log's bytes, however they were saved, to whole lines without tags, each with its writer."""
 
+import codecs
 import json
 import re
+import zlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from functools import partial
+from itertools import chain
+from typing import IO, NamedTuple
 
-from prefect_horovod.diagnose.blocks import OVERLAP, plain
+from prefect_horovod.model.errors import BadInput
+
+BLOCK = 128 * 1024
+OVERLAP = 400
+"""A long line is cut into pieces that share this much, so that no phrase is split."""
+
+_GZIP = b"\x1f\x8b\x08"
+_ARCHIVES = (b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ\0", b"BZh91AY")
+# Syslog and CloudWatch write a control character as # and its octal number.
+_ESCAPE = re.compile(rb"\x1b\[[0-9;?]{0,30}[A-Za-z]|\x1b\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\)")
+_OCTAL = {b"#033": b"\x1b", b"#011": b"\t", b"#015": b"\r"}
 
 _LONGEST_LINE = 4096
 
@@ -45,6 +59,90 @@ _COLLECTORS = re.compile(
 _HOST = re.compile(
     r" ?(?:\[(\w[\w.-]*):\d{2,} *(?::\d+(?::\d+)?)?\] ?|(\w[\w.-]*):\d+:\d+ \[\d+\] |(\w[\w.-]*) kernel: )"
 )
+
+# The first line of a message that goes on, and its last.
+_WRAPPED = {
+    r"^Process name:": r"^Exit code:",
+    r"due to process rank \d+ with PID \d+ on$": r"exiting|calling",
+    r"noticed that process rank(?!.*signal \d)": r"(?:^|signal )\d",
+    r"^=\s+(?:RANK|PID) \d+ .*RUNNING AT": r"EXIT (?:CODE|STATUS)|KILLED BY",
+    r"^Root Cause \(first": r"^exitcode",
+    r"daemon located on node:$": r"^hostname:",
+    r"was unable to (?:launch|start) the specified application as it": r"^Node:",
+    r"was unable to find the specified executable": r"^Node:",
+    r"does not know how to route a message": r"^target node:",
+    r"^A system call failed during shared memory": r"^Error:",
+    r"^Open MPI (?:detected|accepted) an? (?:inbound|TCP)": r"[Hh]ost(?:name)?:",
+}
+_FIRST_LINE = re.compile("|".join(f"({first})" for first in _WRAPPED))
+_LAST_LINES = list(_WRAPPED.values())
+_LONGEST_BANNER_LINES = 12
+_RULE = re.compile(r"-{50,}$")
+_PROSE = re.compile(r"[A-Za-z][\w:,]*(?: [\w,'-]+){3}")
+
+
+def read_blocks(stream: IO[bytes]) -> Iterator[bytes]:
+    """The log in blocks of bounded size that end where a line does, if they can."""
+    held = b""
+    for chunk in _as_utf8(_unpacked(iter(partial(stream.read, BLOCK), b""))):
+        data = held + chunk
+        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        if len(data) < BLOCK:
+            held = data
+        elif len(data) - end > BLOCK // 2:
+            yield plain(data) + b"\n"
+            held = data[-OVERLAP:]
+        else:
+            yield plain(data[:end])
+            held = data[end:]
+    yield plain(held)
+
+
+def plain(block: bytes) -> bytes:
+    """Without colour codes and NULs, and with one kind of line end."""
+    if b"\0" in block:
+        block = block.replace(b"\0", b"")
+    if b"#" in block:
+        for octal, character in _OCTAL.items():
+            block = block.replace(octal, character)
+    if b"\x1b" in block:
+        block = _ESCAPE.sub(b"", block)
+    return block.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in block else block
+
+
+def _unpacked(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    first = next(chunks, b"")
+    if first.startswith(_ARCHIVES):
+        raise BadInput("the log is in an archive: unpack it first")
+    chunks = chain([first], chunks)
+    return _gunzipped(chunks) if first.startswith(_GZIP) else chunks
+
+
+def _gunzipped(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """Unlike the gzip module, this reads a file that is still being written as far as it goes."""
+    member = zlib.decompressobj(zlib.MAX_WBITS + 16)
+    try:
+        for packed in chunks:
+            while packed:
+                if member.eof:
+                    member = zlib.decompressobj(zlib.MAX_WBITS + 16)
+                yield member.decompress(packed, BLOCK)
+                packed = member.unused_data if member.eof else member.unconsumed_tail
+        yield member.flush()
+    except zlib.error as error:
+        raise BadInput(f"the log is a damaged gzip file: {error}") from None
+
+
+def _as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    # Without a mark, wide text reads well enough once its NULs are dropped.
+    first = next(chunks, b"")
+    if first.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    else:
+        return chain([first.removeprefix(codecs.BOM_UTF8)], chunks)
+    return (text.encode() for text in codecs.iterdecode(chain([first], chunks), encoding, "replace"))
 
 
 class Line(NamedTuple):
@@ -144,3 +242,32 @@ def _untagged(line: Line, style: _Style) -> Line:
 def _uncollected(text: str) -> str:
     prefix = _COLLECTORS.match(text)
     return text[prefix.end() :] if prefix else text
+
+
+class Banners:
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._last_line = ""
+        self._banner: list[str] | None = None
+
+    def around(self) -> list[str]:
+        """The banner between rows of dashes that the latest line is in. It grows as the rest is read."""
+        return self._banner or []
+
+    def unwrap(self, text: str) -> str:
+        """The whole message if this line ends one, or else the line."""
+        if _RULE.match(text):
+            self._banner = []
+        elif self._banner is not None:
+            self._banner.append(text[:300])
+            if len(self._banner) >= _LONGEST_BANNER_LINES or not _PROSE.match(self._banner[0]):
+                self._banner = None
+        if first := _FIRST_LINE.search(text):
+            self._lines, self._last_line = [text], _LAST_LINES[(first.lastindex or 1) - 1]
+        elif self._lines:
+            self._lines.append(text)
+            if re.search(self._last_line, text):
+                text, self._lines = " ".join(self._lines), []
+            elif len(self._lines) > _LONGEST_BANNER_LINES:
+                self._lines = []
+        return text

@@ -6,13 +6,15 @@ Each function is given the cause that the processes suggest, and overrules it on
 import re
 
 from prefect_horovod.diagnose import wording
-from prefect_horovod.diagnose.ranks import blame, ended_badly, has_left, hosts_of, name, numbers_of, signal_of
+from prefect_horovod.diagnose.failures import ended_badly, has_left, signal_of
 from prefect_horovod.diagnose.signs.gpu import BROKEN_GPU, CONDEMNING_XIDS, XID
 from prefect_horovod.diagnose.signs.network import LOST_HOST
 from prefect_horovod.diagnose.signs.resources import HOST_MEMORY
+from prefect_horovod.diagnose.wording import blame, hosts_of, name, numbers_of
 from prefect_horovod.model.cause import Cause, Finding
 from prefect_horovod.model.evidence import Evidence, HostEvidence, RankEvidence
 from prefect_horovod.model.folding import fold_hosts
+from prefect_horovod.model.text import clip, who
 
 _OOM_KILL = re.compile(r"(?:Killed process |oom-kill:.*\bpid=|Out of memory: Kill process )(\d+)")
 _LOADER_KILLED = re.compile(r"killed by signal: Killed|exited unexpectedly|BrokenProcessPool")
@@ -35,7 +37,7 @@ def lost_hosts(evidence: Evidence) -> Cause | None:
     ranks = [rank for rank in evidence.ranks if rank.host in names]
     what = "restarted" if all(host.restarted for host in lost) else "stopped answering"
     summary = f"{'hosts' if len(lost) > 1 else 'host'} {fold_hosts(names)} {what}"
-    summary += f", taking {wording.who(numbers_of(ranks), [])} along" if ranks else ""
+    summary += f", taking {who(numbers_of(ranks), [])} along" if ranks else ""
     seen = [f"Spares can't reach {fold_hosts(names)} either: {fold_hosts(evidence.witnesses)}."]
     lines = seen if evidence.witnesses and not all(host.restarted for host in lost) else []
     return wording.cause("host_lost", summary, LOST_HOST.fix, numbers_of(ranks), names, lines)
@@ -82,7 +84,7 @@ def broken_gpus(evidence: Evidence, suspected: Cause) -> Cause | None:
     if broken := {host.name: found for host in evidence.hosts if (found := _xids(host, *CONDEMNING_XIDS))}:
         ranks = [rank.rank for rank in evidence.ranks if rank.host in broken and rank.rank in blamed]
         lines = [line for found in broken.values() for line in found[:3]]
-        under = f", under {wording.who(ranks, [])}" if ranks else ""
+        under = f", under {who(ranks, [])}" if ranks else ""
         summary = (
             f"a GPU of {fold_hosts(broken)} has a hardware fault (Xid {XID.findall(lines[0])[0]}){under}"
         )
@@ -98,7 +100,7 @@ def broken_gpus(evidence: Evidence, suspected: Cause) -> Cause | None:
 def with_program_xids(evidence: Evidence, suspected: Cause) -> Cause:
     blamed = set(suspected.hosts)
     lines = [
-        wording.clip(f"{line} (as a rule the program's fault, not the GPU's)")
+        clip(f"{line} (as a rule the program's fault, not the GPU's)")
         for host in evidence.hosts
         if host.name in blamed
         for line in _xids(host, *_PROGRAM_XIDS)[:1]

@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass, field
 
-from prefect_horovod.diagnose.signals import shell_signal, signal_name
 from prefect_horovod.diagnose.signs.endings import RAISED
 from prefect_horovod.diagnose.signs.signature import Signature, Weight
+from prefect_horovod.model.text import shell_signal, signal_name
 
 MOST_RANKS = 2**14
 _MOST_KINDS = 200

@@ -1,14 +1,17 @@
-"""Finds the table's phrases in text. Each is filed under one of its words, so few are ever tried."""
+"""Finds the table's phrases quickly: in a line, and in the few parts of a long log that aren't routine."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from typing import NamedTuple
 
-from prefect_horovod.diagnose.signals import DESCRIPTIONS
-from prefect_horovod.diagnose.signs import TABLE
-from prefect_horovod.diagnose.signs.harmless import HARMLESS
+from prefect_horovod.diagnose.signs import HARMLESS, TABLE
 from prefect_horovod.diagnose.signs.signature import Signature
+from prefect_horovod.model.cause import Sign
+from prefect_horovod.model.patterns import UserPattern
+from prefect_horovod.model.text import SIGNAL_DESCRIPTIONS
 
 _LETTERS = bytes(ord(chr(b).lower()) if b < 128 and chr(b).isalpha() else 32 for b in range(256))
 _CHOICE = re.compile(r"\{((?:[^{}|]|\{[a-z]+\})*(?:\|(?:[^{}|]|\{[a-z]+\})*)+)\}")
@@ -27,13 +30,22 @@ _TOKENS = {
     "{n}": r"\d+",
     "{rank}": r"(?P<rank>\d{1,7})(?!\d)",
     "{host}": r"(?P<host>\w(?:[\w.-]{0,252}\w)?)",
-    "{signal}": rf"(?P<signal>\d{{1,3}}(?!\d)|sig[a-z]+\d?|{'|'.join(DESCRIPTIONS)})",
+    "{signal}": rf"(?P<signal>\d{{1,3}}(?!\d)|sig[a-z]+\d?|{'|'.join(SIGNAL_DESCRIPTIONS)})",
     "{status}": r"(?P<status>-?[1-9]\d{0,4})(?!\d)",
     "*": _NOT_IN_A_WORD + ".{0,300}?" + _NOT_IN_A_WORD,
     "^": "^",
     "$": r"[ \t]*$",
     " ": r"\s+",
 }
+
+# For one search with a sign of the user's. Past it, diagnosis raises TimeoutError.
+SIGN_TIMEOUT = 3
+_FIRST_BLOCKS, _LAST_BLOCKS = 1, 3
+_AROUND, _SAMPLE = 3072, 256
+# A phrase is followed up only so often in a period, and less often in lines like those already read.
+_NEW, _REPEATED, _BLOCKS_IN_A_PERIOD = 50, 30, 1024
+_MOST_SHAPES = 200_000
+_EXCEPTION = [re.compile(mark) for mark in (rb"traceback \(most", rb"error: (?<=\werror: )", rb"exception: ")]
 
 
 def words_in(data: bytes) -> list[bytes]:
@@ -116,3 +128,117 @@ def known_signs() -> Index:
 @cache
 def harmless_lines() -> Index:
     return Index([HARMLESS])
+
+
+class Passage(NamedTuple):
+    text: bytes
+    skipped: int = 0
+    """How many lines were passed over before it."""
+
+
+def shape(text: bytes) -> bytes:
+    """Without decimal and hexadecimal numbers, which are all that most lines differ in."""
+    return text.translate(None, b"0123456789abcdef")
+
+
+class LogPrefilter:
+    def __init__(self, signs: Sequence[Sign] = ()) -> None:
+        self._users = [_unanchored(sign.pattern) for sign in signs]
+        self._routine: set[int] = set()
+        self._read: set[int] = set()
+        self._followed_up: Counter[re.Pattern[bytes]] = Counter()
+        self._sign_at_the_end = True
+
+    def passages(self, blocks: Iterable[bytes]) -> Iterator[Passage]:
+        """The start and the end of the log, what surrounds each sign, and samples of what lies between."""
+        held: deque[bytes] = deque()
+        for number, block in enumerate(blocks):
+            if number % _BLOCKS_IN_A_PERIOD == 0:
+                self._followed_up.clear()
+                self._read.clear()
+            if number < _FIRST_BLOCKS:
+                yield Passage(block)
+                continue
+            held.append(block)
+            if len(held) > _LAST_BLOCKS:
+                yield from self._sift(held.popleft())
+        yield from map(Passage, held)
+
+    def finds_any(self, block: bytes) -> bool:
+        lower = block.lower()
+        return any(pattern.search(lower) for pattern in _candidates(block)) or bool(self._of_users(block))
+
+    def _sift(self, block: bytes) -> Iterator[Passage]:
+        offsets = self._of_ours(block) + self._of_users(block) + [0] * self._sign_at_the_end
+        self._sign_at_the_end = max(offsets, default=0) + _AROUND > len(block)
+        spans = [_whole_lines(block, at - _AROUND, at + _AROUND) for at in offsets]
+        done = 0
+        for start, end in _merged([*spans, _whole_lines(block, len(block) - _SAMPLE, len(block))]):
+            yield Passage(block[start:end], block.count(b"\n", done, start))
+            done = end
+
+    def _of_ours(self, block: bytes) -> list[int]:
+        shapes = set(map(hash, set(shape(block).split(b"\n"))))
+        if shapes <= self._routine:
+            return []
+        lower = block.lower()
+        offsets = [at for pattern in _candidates(block) for at in self._follow_up(pattern, lower)]
+        if not offsets:
+            if len(self._routine) > _MOST_SHAPES:
+                self._routine.clear()
+            self._routine |= shapes
+        return offsets
+
+    def _follow_up(self, pattern: re.Pattern[bytes], block: bytes) -> Iterator[int]:
+        covered = -1
+        for match in pattern.finditer(block):
+            if self._followed_up[pattern] >= _NEW:
+                return
+            if match.start() > covered:
+                line = hash(shape(block[slice(*_whole_lines(block, *match.span()))]))
+                if line not in self._read or self._followed_up[pattern] < _REPEATED:
+                    self._read.add(line)
+                    self._followed_up[pattern] += 1
+                    covered = match.start() + _AROUND // 2
+                    yield match.start()
+
+    def _of_users(self, block: bytes) -> list[int]:
+        """The last match of each, since only that can have no training after it."""
+        text = block.decode(errors="replace") if self._users else ""
+        if any(user is None for user in self._users):
+            return list(range(0, len(block), _AROUND))
+        searches = (user.matches(text, SIGN_TIMEOUT) for user in self._users if user)
+        matches = [match for search in searches for match in deque(search, maxlen=1)]
+        return [len(block) - len(text[match.start() :].replace("\ufffd", "?").encode()) for match in matches]
+
+
+def _candidates(block: bytes) -> list[re.Pattern[bytes]]:
+    return _EXCEPTION + [phrase.in_block for phrase in known_signs().possible(block)]
+
+
+def _unanchored(pattern: str) -> UserPattern | None:
+    """Matches a block wherever `pattern` matches one of its lines without the tags, if that can be had."""
+    loose = pattern.removeprefix("^").removesuffix("" if pattern.endswith("\\$") else "$")
+    anchored = re.search(r"(?<![\[\\])\^|(?<!\\)\$|\\[AZ]|\(\?<?!", loose)
+    try:
+        re.compile(loose)
+    except re.error:
+        return None
+    return None if anchored else UserPattern(loose)
+
+
+def _whole_lines(block: bytes, start: int, end: int) -> tuple[int, int]:
+    """Widened to where lines end, unless that is far."""
+    start, end = max(0, start), min(len(block), end)
+    earliest, latest = max(0, start - _AROUND), min(len(block), end + _AROUND)
+    return block.rfind(b"\n", earliest, start) + 1 or earliest, block.find(b"\n", end, latest) + 1 or latest
+
+
+def _merged(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    merged: list[tuple[int, int]] = []
+    for start, end in sorted(spans):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
+        else:
+            merged.append((start, end))
+    return merged

@@ -5,19 +5,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from prefect_horovod.diagnose import exceptions
-from prefect_horovod.diagnose.banners import Banners, RankMap
-from prefect_horovod.diagnose.blocks import plain
-from prefect_horovod.diagnose.lines import Line, split_lines
+from prefect_horovod.diagnose import tracebacks
+from prefect_horovod.diagnose.lines import Banners, Line, plain, split_lines
 from prefect_horovod.diagnose.matches import MOST_RANKS, Clues, Match
-from prefect_horovod.diagnose.matching import harmless_lines, known_signs
-from prefect_horovod.diagnose.prefilter import SIGN_TIMEOUT, Passage
+from prefect_horovod.diagnose.matching import SIGN_TIMEOUT, Passage, harmless_lines, known_signs
 from prefect_horovod.diagnose.signs.endings import CUT_OFF, PEER_GONE, RAISED
 from prefect_horovod.diagnose.signs.signature import Signature, Weight
 from prefect_horovod.diagnose.signs.toolchain import MISSING_PACKAGE
 from prefect_horovod.diagnose.signs.training import STALLED
-from prefect_horovod.diagnose.stalls import Stall
-from prefect_horovod.diagnose.timeline import LogTimeline
+from prefect_horovod.diagnose.timeline import LogTimeline, RankMap, Stall
 from prefect_horovod.diagnose.tracebacks import START, Traceback, is_exception, is_frame
 from prefect_horovod.model.cause import Category, Sign
 from prefect_horovod.model.patterns import UserPattern
@@ -183,8 +179,8 @@ class Scan:
         lines = [*(traceback.lines if traceback else writer.indented), text]
         sign, captured = self._search(text, raised=True) or (RAISED, {})
         vague = sign.weight in (Weight.HINT, Weight.STATUS) and not sign.final
-        if sign is RAISED or vague or (sign is PEER_GONE and exceptions.in_web_client(lines)):
-            sign, captured = exceptions.sign_of(lines), {}
+        if sign is RAISED or vague or (sign is PEER_GONE and tracebacks.in_web_client(lines)):
+            sign, captured = tracebacks.sign_of(lines), {}
         clue = Match(sign, sign.weight, text, line.rank, line.host, captured, lines, raised=True)
         before = traceback.line_before if traceback else ""
         clue.side_thread = bool(_SIDE_THREAD.search(before))

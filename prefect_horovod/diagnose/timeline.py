@@ -1,7 +1,8 @@
-"""How far the job has got, as its log shows. A fault that training outlives was none."""
+"""What a log shows of the job itself: how far it got, where its ranks run, and who a stall waits for."""
 
 import re
 from collections import deque
+from dataclasses import dataclass, field
 
 from prefect_horovod.diagnose.lines import Line
 from prefect_horovod.diagnose.matches import MOST_RANKS, Match
@@ -33,9 +34,19 @@ _CONNECTED = re.compile(
     r"\bcan connect to|successfully connected|(?<!not )\b(?:re)?connected to\b|connection established"
     r"|init complete|connected all rings|available for communication|ssh was successful"
 )
+_NODE = re.compile(r"^Data for node: ([\w.-]+)")
+_MAPPED = re.compile(r"^Process (?:OMPI )?jobid: .* Process rank: (\d{1,7})")
+_COMMUNICATOR = re.compile(r"comm 0x\w+ rank (\d{1,5}) nranks (\d{1,5})", re.IGNORECASE)
+_SIZE = re.compile(r"(?:(?:mpirun|mpiexec|horovodrun)\b.{0,2000}? -np?| nranks) (\d{1,5})\b")
 _RECENT = 64
 # By so many steps, other ranks' output can lag behind a rank's fault.
 _LAG = 2
+
+_HEADING = "submitted to be reduced, gathered or broadcasted"
+_BY_TENSOR = re.compile(r"\[(missing|ready) ranks: ([\d, ]+)", re.IGNORECASE)
+_BY_RANK = re.compile(r"(?:^|ranks:|: |\] )\s*(\d{1,7})!?: \[([^\]]*)")
+_BARRIER = re.compile(r"Ranks? ([\d, ]+) failed to pass monitoredBarrier")
+_MOST_TENSORS = 100
 
 
 class LogTimeline:
@@ -117,3 +128,88 @@ class LogTimeline:
             return False  # A progress bar is drawn once more as the interpreter exits.
         lag = _LAG if clue.weight >= Weight.OWN and clue.rank is not None else 0
         return finished or steps > lag or self.writer_went_on(clue)
+
+
+class RankMap:
+    """The job's ranks and their hosts, as far as the log shows them."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._hosts: dict[int, str] = {}
+        self._node = ""
+        self._largest: dict[int, str] = {}
+        self._largest_size = 0
+
+    @property
+    def hosts(self) -> dict[int, str]:
+        """NCCL's numbers are the job's only in a communicator of all ranks."""
+        return (self._largest if self._largest_size >= self.size else {}) | self._hosts
+
+    def take(self, line: Line, text: str) -> None:
+        rank, host = line.rank, line.host
+        if node := _NODE.match(text):
+            self._node = node[1]
+        elif mapped := _MAPPED.match(text):
+            rank, host = int(mapped[1]), self._node
+        elif ("-n" in text or "nranks" in text) and (size := _SIZE.search(text)):
+            self.size = max(self.size, min(int(size[1]), MOST_RANKS))
+        if rank is not None and rank < MOST_RANKS:
+            self.size = max(self.size, rank + 1)
+            if host:
+                self._hosts.setdefault(rank, host)
+        if host and "comm 0x" in text and (member := _COMMUNICATOR.search(text)):
+            self._join(int(member[1]), int(member[2]), host)
+
+    def _join(self, rank: int, size: int, host: str) -> None:
+        if size > self._largest_size:
+            self._largest, self._largest_size = {}, size
+        if size == self._largest_size:
+            self._largest.setdefault(rank, host)
+
+
+def late_for_barrier(line: str) -> set[int]:
+    return {int(rank) for ranks in _BARRIER.findall(line) for rank in re.findall(r"\d{1,7}", ranks)}
+
+
+@dataclass
+class Stall:
+    lines: list[str] = field(default_factory=list)
+    _missing: dict[str, set[int]] = field(default_factory=dict)
+    """For each tensor, the ranks that haven't submitted it."""
+    _ready: set[int] = field(default_factory=set)
+
+    @staticmethod
+    def begins(line: str) -> bool:
+        return _HEADING in line
+
+    def take(self, line: str) -> bool:
+        """Whether the line lists ranks."""
+        if listed := _BY_TENSOR.findall(line):
+            for kind, numbers in listed:
+                ranks = {int(number) for number in re.findall(r"\d{1,7}", numbers)}
+                if kind.lower() == "missing":
+                    self._add(numbers, ranks)
+                elif len(self._ready) < MOST_RANKS:
+                    self._ready |= ranks
+        elif by_rank := _BY_RANK.search(line):
+            for tensor in by_rank[2].replace(" ...", "").split(", "):
+                self._add(tensor, {int(by_rank[1])})
+        else:
+            return False
+        if len(self.lines) < 4:
+            self.lines.append(line)
+        return True
+
+    def _add(self, tensor: str, ranks: set[int]) -> None:
+        if tensor in self._missing or len(self._missing) < _MOST_TENSORS:
+            known = self._missing.setdefault(tensor, set())
+            if len(known) < MOST_RANKS:
+                known |= ranks
+
+    def absent(self, size: int) -> set[int]:
+        """The ranks that wait in no collective. If there are none, the ranks wait for each other."""
+        if self._missing:
+            return set.intersection(*self._missing.values())
+        if not self._ready:
+            return set()
+        return set(range(max(size, min(max(self._ready), MOST_RANKS)))) - self._ready

@@ -5,35 +5,19 @@ from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
 from prefect_horovod.diagnose.matches import Match
-from prefect_horovod.diagnose.signals import signal_fix
-from prefect_horovod.diagnose.signs.endings import EXITED, RAISED
+from prefect_horovod.diagnose.signs.endings import EXITED, RAISED, signal_fix
 from prefect_horovod.diagnose.signs.signature import Weight
 from prefect_horovod.diagnose.signs.toolchain import MISSING_PROGRAM
 from prefect_horovod.diagnose.tracebacks import frames_in, users_frame
 from prefect_horovod.model.cause import Category, Cause
-from prefect_horovod.model.folding import fold_hosts, fold_numbers
+from prefect_horovod.model.evidence import RankEvidence
+from prefect_horovod.model.folding import fold_hosts
 from prefect_horovod.model.stacks import Frame
+from prefect_horovod.model.text import LONGEST_LINE, MOST_LINES, clip, who
 
-MOST_LINES = 40
-LONGEST_LINE = 400
-
-_UNPRINTABLE = re.compile(
-    r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
-)
 _PASSWORD_IN_URL = re.compile(r"(://[^/\s:@]*:)[^/\s@]+@")
 
-
-def clip(text: str, length: int = LONGEST_LINE) -> str:
-    text = re.sub(r"\s", " ", _UNPRINTABLE.sub("", text[: 4 * length])).rstrip()
-    return text if len(text) <= length else text[: length - 3] + "..."
-
-
-def who(ranks: Sequence[int], hosts: Sequence[str]) -> str:
-    """`rank 3 on n2`, or as much of that as is known."""
-    place = f" on {clip(fold_hosts(hosts), 80)}" if hosts else ""
-    if not ranks:
-        return f"a rank{place}"
-    return f"{'ranks' if len(set(ranks)) > 1 else 'rank'} {clip(fold_numbers(ranks), 80)}{place}"
+Ranks = Sequence[RankEvidence]
 
 
 def at(frames: Sequence[Frame]) -> str:
@@ -102,3 +86,23 @@ def cause_from(clue: Match, ranks: Sequence[int], hosts: Sequence[str], more: It
         quoted = "" if sign.weight == Weight.ECHO else f": {said}"
         summary = f"{sign.summary.rstrip('.')}{blamed}{quoted}"
     return cause(category, summary, fix, ranks, hosts, [*(clue.lines or [clue.text]), *more])
+
+
+def hosts_of(ranks: Ranks) -> list[str]:
+    return list(dict.fromkeys(rank.host for rank in ranks))
+
+
+def numbers_of(ranks: Ranks) -> list[int]:
+    return [rank.rank for rank in ranks]
+
+
+def name(ranks: Ranks) -> str:
+    return who(numbers_of(ranks), hosts_of(ranks))
+
+
+def blame(ranks: Ranks, category: Category, summary: str, fix: str, lines: Sequence[str] = ()) -> Cause:
+    return cause(category, summary, fix, numbers_of(ranks), hosts_of(ranks), lines)
+
+
+def last_lines(log: str, count: int = 8) -> list[str]:
+    return [line for line in log[-4000:].splitlines() if line.strip("- ")][-count:]

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
-from prefect_horovod.diagnose.wording import MOST_LINES, clip
 from prefect_horovod.model.cause import Category, Cause, Finding, Severity
 from prefect_horovod.model.folding import fold_hosts
+from prefect_horovod.model.text import MOST_LINES, clip
 
 T = TypeVar("T")
 Value = TypeVar("Value", bound=Hashable)

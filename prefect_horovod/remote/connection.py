@@ -14,8 +14,7 @@ from prefect_horovod.remote.channel import Channel
 from prefect_horovod.remote.errors import NoAnswer
 from prefect_horovod.remote.machine import Machine
 from prefect_horovod.ssh.connector import SshConnector
-from prefect_horovod.ssh.errors import RemoteError
-from prefect_horovod.ssh.login_errors import agent_failure
+from prefect_horovod.ssh.errors import RemoteError, agent_failure
 
 CALL_TIMEOUT = 30
 AGENT_TIMEOUT = 30

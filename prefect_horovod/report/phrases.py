@@ -1,9 +1,12 @@
-"""The words that all views of a result share. They are plain text."""
+"""The words and the rows of ranks that all views of a result share. They are plain text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 
-from prefect_horovod.diagnose.wording import who
+from prefect_horovod.model.folding import fold_numbers
 from prefect_horovod.model.result import Attempt, Rank, Result
+from prefect_horovod.model.text import duration, who
+from prefect_horovod.report.text import one_line
 
 ROLES = {
     "culprit": "culprit",
@@ -16,21 +19,7 @@ ROLES = {
 }
 """In the order of their interest."""
 
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 9.95:
-        return f"{max(seconds, 0):.1f} s"
-    minutes = round(seconds / 60)
-    if seconds < 119.5:
-        return f"{seconds:.0f} s"
-    if minutes < 120:
-        return f"{minutes} min"
-    hours = round(minutes / 60)
-    return f"{minutes // 60} h {minutes % 60} min" if hours < 48 else f"{hours // 24} d {hours % 24} h"
+Row = dict[str, int | str]
 
 
 def ending(rank: Rank) -> str:
@@ -99,3 +88,36 @@ def progress(result: Result) -> tuple[float, str]:
 
 def _step(attempt: Attempt) -> int | None:
     return attempt.resumed_from if attempt.last_step is None else attempt.last_step
+
+
+def rank_rows(attempts: Iterable[Attempt]) -> Iterator[Row]:
+    """A row for each rank. The newest attempt comes first, and in it the culprits."""
+    for attempt in sorted(attempts, key=lambda each: -each.number):
+        for rank in by_interest(attempt.ranks):
+            yield {
+                "Attempt": attempt.number,
+                "Rank": rank.rank,
+                "Host": one_line(rank.host, 253),
+                "GPU": "" if rank.gpu is None else rank.gpu,
+                "Role": ROLES[rank.role],
+                "Ending": one_line(ending(rank), 40),
+                "Duration": "" if rank.duration is None else duration(rank.duration),
+            }
+
+
+def alike(ranks: Iterable[Rank]) -> list[list[Rank]]:
+    """Ranks that had the same role and ending, the culprits first."""
+    ordered = by_interest(list(ranks))
+    return [
+        list(group)
+        for _, in_role in groupby(ordered, lambda rank: rank.role)
+        for _, group in groupby(sorted(in_role, key=ending), ending)
+    ]
+
+
+def role_counts(attempt: Attempt) -> str:
+    """`culprit: 5; was stopped: 0-4,6-7`."""
+    return "; ".join(
+        f"{ROLES[role]}: {one_line(fold_numbers(rank.rank for rank in group), 60)}"
+        for role, group in groupby(by_interest(attempt.ranks), lambda rank: rank.role)
+    )

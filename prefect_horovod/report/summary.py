@@ -1,15 +1,17 @@
-"""The page to read first: the verdict and the fix, then the evidence, the attempts and the loss."""
+"""The Markdown pages to read first: a run's summary, and what preflight found."""
 
+from collections.abc import Sequence
 from datetime import UTC
 
-from prefect_horovod.model.cause import Cause
+from prefect_horovod.model.cause import Cause, Finding
 from prefect_horovod.model.folding import fold_hosts, fold_numbers
 from prefect_horovod.model.result import Attempt, Result
 from prefect_horovod.model.run_folder import RunFolder
 from prefect_horovod.model.stacks import StackGroup
+from prefect_horovod.model.text import counted, duration
+from prefect_horovod.preflight import Report
 from prefect_horovod.report.chart import loss_picture
-from prefect_horovod.report.findings import findings_list
-from prefect_horovod.report.phrases import counted, duration, ending, named, progress, steps, verdict
+from prefect_horovod.report.phrases import ending, named, progress, steps, verdict
 from prefect_horovod.report.tails import culprits, tail
 from prefect_horovod.report.text import advice, code_block, escaped, paragraphs, table
 
@@ -18,6 +20,11 @@ _MOST_TAILS = 2
 _MOST_STACKS = 6
 _MOST_FRAMES = 8
 _MOST_ATTEMPTS = 40
+
+_TITLES = {"error": "Error", "warning": "Warning", "unchecked": "Not checked"}
+_MOST_FINDINGS = 40
+_MOST_WITH_EVIDENCE = 5
+_MOST_VERSIONS = 8
 
 
 def headline(result: Result) -> str:
@@ -165,3 +172,46 @@ def _attempt_outcome(attempt: Attempt, hosts_before: list[str]) -> str:
     if attempt.next_step:
         parts.append(f"*{escaped(attempt.next_step, 240)}*")
     return " ".join(parts)
+
+
+def preflight_page(report: Report) -> str:
+    outcomes = [
+        [escaped(each.check), f"{each.status}{' (cached)' if each.cached else ''}", escaped(each.note, 300)]
+        for each in report.outcomes
+    ]
+    versions = [
+        [escaped(part, 80), escaped(version, 120), escaped(fold_hosts(hosts), 200)]
+        for part, found in report.versions.items()
+        for version, hosts in sorted(found.items(), key=lambda item: len(item[1]))[:_MOST_VERSIONS]
+    ]
+    return paragraphs(
+        f"## Preflight {'passed' if report.ok else 'failed'} on {escaped(fold_hosts(report.hosts), 120)}",
+        findings_list(report.findings),
+        paragraphs("### Checks", table(["Check", "Result", "Note"], outcomes)) if outcomes else None,
+        paragraphs("### Versions", table(["Part", "Version", "Hosts"], versions)) if versions else None,
+    )
+
+
+def findings_verdict(findings: Sequence[Finding]) -> str:
+    """One line of Markdown."""
+    errors = [finding for finding in findings if finding.severity == "error"]
+    if errors:
+        more = f" (and {counted(len(errors) - 1, 'more error')})" if len(errors) > 1 else ""
+        return f"**Failed.** {escaped(errors[0].summary)}{more}"
+    warnings = sum(finding.severity == "warning" for finding in findings)
+    return f"**Passed** with {counted(warnings, 'warning')}." if warnings else "**Passed.**"
+
+
+def findings_list(findings: Sequence[Finding]) -> str:
+    """The errors first."""
+    ordered = sorted(findings, key=lambda finding: list(_TITLES).index(finding.severity))
+    parts: list[str | None] = []
+    for place, finding in enumerate(ordered[:_MOST_FINDINGS]):
+        where = f" on {fold_hosts(finding.hosts)}" if finding.hosts else ""
+        title = escaped(f"{_TITLES[finding.severity]}: {finding.check}{where}", 200)
+        parts.append(f"**{title}**  \n{escaped(finding.summary, 700)} {advice(finding.fix[:700])}")
+        if finding.evidence and finding.severity == "error" and place < _MOST_WITH_EVIDENCE:
+            parts.append(code_block(line[:200] for line in finding.evidence[-12:]))
+    if len(ordered) > _MOST_FINDINGS:
+        parts.append(f"{counted(len(ordered) - _MOST_FINDINGS, 'more finding')} are left out here.")
+    return paragraphs(*parts)

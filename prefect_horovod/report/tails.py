@@ -5,9 +5,17 @@ from collections.abc import Iterator, Sequence
 
 from prefect_horovod.model.result import Attempt, Rank
 from prefect_horovod.model.run_folder import RunFolder
-from prefect_horovod.report.pages import PAGE_BYTES, pages, stored_size
 from prefect_horovod.report.phrases import ROLES, by_interest, ending, named
-from prefect_horovod.report.text import code_block, escaped, log_line, one_line, paragraphs
+from prefect_horovod.report.text import (
+    PAGE_BYTES,
+    code_block,
+    escaped,
+    log_line,
+    one_line,
+    pages,
+    paragraphs,
+    stored_size,
+)
 
 LONG_TAIL = 16_000
 _SHORT_TAIL = 600

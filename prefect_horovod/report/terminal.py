@@ -8,9 +8,9 @@ from rich.text import Text
 from prefect_horovod.model.folding import fold_hosts, fold_numbers
 from prefect_horovod.model.result import Attempt, Result
 from prefect_horovod.model.run_folder import RunFolder
+from prefect_horovod.model.text import duration
 from prefect_horovod.report.chart import Losses
-from prefect_horovod.report.phrases import ROLES, by_interest, duration, ending, named, progress, steps
-from prefect_horovod.report.ranks import alike
+from prefect_horovod.report.phrases import ROLES, alike, by_interest, ending, named, progress, steps
 from prefect_horovod.report.summary import unconfirmed_warning
 from prefect_horovod.report.tails import culprits, tail
 from prefect_horovod.report.text import one_line

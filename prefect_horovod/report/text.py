@@ -1,15 +1,22 @@
-"""Text from logs and hosts, made safe to store and to show. In Markdown it stays text."""
+"""Text from logs and hosts, made safe to store and to show, and split into pages."""
 
+import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
 
-from prefect_horovod.diagnose.wording import clip
+from prefect_horovod.model.text import clip
 
 LONGEST_LINE = 1000
 
 # An underscore inside a word is no markup, and escaping it would only make the source hard to search.
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&#!$]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=\d)[.)](?= )")
 _CODE_SPAN = re.compile(r"`([^`|]+)`")
+
+T = TypeVar("T")
+
+PAGE_BYTES = 900_000
+"""With a page's heading and the request around it, under 1 MB."""
 
 
 def log_line(raw: bytes) -> str:
@@ -48,3 +55,22 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def paragraphs(*parts: str | None) -> str:
     return "\n\n".join(part for part in parts if part)
+
+
+def stored_size(item: object) -> int:
+    """Its bytes as JSON at worst, which is with every character outside ASCII escaped."""
+    return len(json.dumps(item)) + 4
+
+
+def pages(items: Iterable[T]) -> Iterator[list[T]]:
+    page: list[T] = []
+    room = PAGE_BYTES
+    for item in items:
+        size = stored_size(item)
+        if size > room and page:
+            yield page
+            page, room = [], PAGE_BYTES
+        page.append(item)
+        room -= size
+    if page:
+        yield page

@@ -13,11 +13,14 @@ from prefect_horovod.model.host import Host
 from prefect_horovod.model.job import Job
 from prefect_horovod.preflight import Checks
 from prefect_horovod.run import Policy
-from prefect_horovod.sagemaker.container import Container
-from prefect_horovod.sagemaker.hostname import hostname_variables
+from prefect_horovod.sagemaker.container import Container, mpi_settings
 from prefect_horovod.sagemaker.leader import Leader, Log
-from prefect_horovod.sagemaker.mpi_settings import mpi_settings
-from prefect_horovod.sagemaker.program import fetch_code, install_requirements, program_command
+from prefect_horovod.sagemaker.program import (
+    fetch_code,
+    hostname_variables,
+    install_requirements,
+    program_command,
+)
 from prefect_horovod.sagemaker.ssh_access import find_sshd, open_door
 from prefect_horovod.sagemaker.verdict import Verdict
 from prefect_horovod.sagemaker.worker import follow
@@ -88,3 +91,15 @@ async def _prepare(container: Container, command: Sequence[str]) -> list[str]:
     program = program_command(container)
     await install_requirements(container)
     return program
+
+
+def leave_init_behind() -> None:
+    """As process 1, fork. Only the child returns; the parent passes on signals, and ends with it."""
+    if os.getpid() != 1 or not (child := os.fork()):
+        return
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda received, _: os.kill(child, received))
+    while (ended := os.wait())[0] != child:
+        continue
+    status = os.waitstatus_to_exitcode(ended[1])
+    os._exit(status if status >= 0 else 128 - status)

@@ -1,9 +1,12 @@
-"""The user's code: fetched, installed, and made into a command."""
+"""The user's program: fetched, installed, made into a command, and shown the host's name."""
 
 import os
 import shutil
+import socket
+import subprocess
 import tarfile
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from prefect_horovod.agent.runtime.masking import mask
@@ -15,6 +18,10 @@ from prefect_horovod.model.errors import BadInput, Failure
 from prefect_horovod.sagemaker.container import Container
 
 _INSTALL_TIMEOUT = 3600
+
+# The start-up script of the deep learning containers builds this one.
+_HOSTNAME_LIBRARY = "/libchangehostname.so"
+_PROBE_TIMEOUT = 20
 
 
 def training_python() -> str:
@@ -104,3 +111,30 @@ def _download(url: str, file: str) -> None:
             s3.download_fileobj(bucket, key, stream)
     except (BotoCoreError, ClientError) as error:
         raise BadInput(f"can't fetch {url}; check that the job's role may read it: {error}") from None
+
+
+async def hostname_variables(name: str) -> dict[str, str] | None:
+    """What makes programs see `name` as the hostname. None if the image has nothing that does."""
+    if socket.gethostname() == name:
+        return {}
+    for library in [*await _toolkit_libraries(), _HOSTNAME_LIBRARY]:
+        variables = {"LD_PRELOAD": ":".join(filter(None, [library, os.environ.get("LD_PRELOAD")]))}
+        # The toolkit's is a Python extension, so it must be tried in a program that isn't Python.
+        if os.path.isfile(library) and await _says(["bash", "-c", "echo $HOSTNAME"], variables) == name:
+            return variables
+    return None
+
+
+async def _toolkit_libraries() -> list[str]:
+    listing = await _says([training_python(), "-m", "site"], {})
+    folders = [line.strip(" ,'") for line in listing.splitlines() if line.startswith("    '/")]
+    return [str(library) for folder in folders for library in sorted(Path(folder).glob("gethostname*.so"))]
+
+
+async def _says(command: list[str], variables: dict[str, str]) -> str:
+    environment = {name: value for name, value in os.environ.items() if name != "HOSTNAME"} | variables
+    with suppress(OSError, subprocess.SubprocessError):
+        return (
+            (await run_command(command, _PROBE_TIMEOUT, environment)).stdout.decode(errors="replace").strip()
+        )
+    return ""

@@ -14,12 +14,17 @@ from asyncssh.kex import get_kex_algs
 from asyncssh.mac import get_mac_algs
 
 from prefect_horovod.model.host import Host, SSHSettings
-from prefect_horovod.ssh.config import SSHConfig
-from prefect_horovod.ssh.destination import Destination, destination
-from prefect_horovod.ssh.errors import BROKEN, LoginFailed
+from prefect_horovod.ssh.config import Destination, SSHConfig, destination
+from prefect_horovod.ssh.errors import (
+    BROKEN,
+    LoginFailed,
+    agent_failure,
+    jump_failure,
+    login_failure,
+    was_turned_away,
+)
 from prefect_horovod.ssh.host_keys import HostKeyCheck, KnownHosts
 from prefect_horovod.ssh.keys import Credentials, Keyring
-from prefect_horovod.ssh.login_errors import agent_failure, jump_failure, login_failure, was_turned_away
 from prefect_horovod.ssh.routes import Direct, Route, ThroughCommand, ThroughJump
 
 Connection = asyncssh.SSHClientConnection

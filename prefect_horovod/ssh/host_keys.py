@@ -11,8 +11,7 @@ from asyncssh.known_hosts import SSHKnownHosts
 from asyncssh.public_key import get_default_certificate_algs, get_default_public_key_algs
 
 from prefect_horovod.model.cause import Cause
-from prefect_horovod.ssh.destination import Destination
-from prefect_horovod.ssh.files import read_text
+from prefect_horovod.ssh.config import Destination, read_text
 
 
 class KnownHosts:

@@ -14,9 +14,7 @@ from asyncssh import SSHKeyPair
 
 from prefect_horovod.model.errors import BadInput
 from prefect_horovod.model.host import SSHSettings
-from prefect_horovod.ssh.config import Options
-from prefect_horovod.ssh.destination import Destination
-from prefect_horovod.ssh.files import read_text
+from prefect_horovod.ssh.config import Destination, Options, read_text
 
 _DEFAULT_FILES = [f"~/.ssh/id_{kind}" for kind in ("ed25519", "ecdsa", "rsa", "ed25519_sk", "ecdsa_sk")]
 _AGENT_TIMEOUT = 3

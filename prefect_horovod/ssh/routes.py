@@ -12,7 +12,7 @@ from typing import Any
 
 import asyncssh
 
-from prefect_horovod.ssh.destination import Destination
+from prefect_horovod.ssh.config import Destination
 
 Factory = Callable[[], Any]
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from prefect_horovod import BadInput, Sign
 from prefect_horovod.diagnose import explain
-from prefect_horovod.diagnose.blocks import BLOCK
+from prefect_horovod.diagnose.lines import BLOCK
 
 FAULT = traceback("KeyError: 'größe'")
 LOG = tagged(0, steps(5)) + tagged(3, FAULT) + tagged(0, traceback(SHUT_DOWN)) + exited(0)

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from prefect_horovod.model.errors import BadInput
 from prefect_horovod.model.host import Host, SSHSettings
 from prefect_horovod.ssh import config as ssh_config
-from prefect_horovod.ssh.config import SSHConfig
-from prefect_horovod.ssh.destination import destination
+from prefect_horovod.ssh.config import SSHConfig, destination
 
 BLOCKS = [
     "Host *",

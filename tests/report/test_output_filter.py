@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefect_horovod.report.output_filter import BURST, LINES_PER_SECOND, OutputFilter
+from prefect_horovod.report.log_observer import BURST, LINES_PER_SECOND, OutputFilter
 
 TRACEBACK = 'Traceback (most recent call last):\n  File "t.py", line 3, in f\n    g()\nValueError: bad'
 

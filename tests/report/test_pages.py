@@ -14,12 +14,11 @@ from support.results import AWKWARD, AWKWARD_SHOWN, attempt, result, run_folder,
 from prefect_horovod.model.cause import Cause, Finding
 from prefect_horovod.model.result import Result
 from prefect_horovod.model.run_folder import RunFolder
+from prefect_horovod.model.text import duration
 from prefect_horovod.preflight import Outcome, Report
 from prefect_horovod.report.chart import Losses, loss_picture
-from prefect_horovod.report.findings import preflight_page
-from prefect_horovod.report.phrases import duration, progress
-from prefect_horovod.report.ranks import rank_rows
-from prefect_horovod.report.summary import summary
+from prefect_horovod.report.phrases import progress, rank_rows
+from prefect_horovod.report.summary import preflight_page, summary
 from prefect_horovod.report.tails import tail, tail_pages
 from prefect_horovod.report.text import advice, code_block, escaped, one_line, table
 

@@ -9,8 +9,7 @@ from support.environments import built
 from support.sagemaker import config_files
 
 from prefect_horovod.model.errors import BadInput, Failure
-from prefect_horovod.sagemaker.container import Container
-from prefect_horovod.sagemaker.mpi_settings import mpi_settings
+from prefect_horovod.sagemaker.container import Container, mpi_settings
 from prefect_horovod.sagemaker.program import fetch_code, install_requirements, program_command
 from prefect_horovod.sagemaker.verdict import Verdict
 

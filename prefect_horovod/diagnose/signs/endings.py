@@ -1,7 +1,21 @@
 """How ranks and jobs end, and what merely follows a failure."""
 
-from prefect_horovod.diagnose.signals import CRASH_FIX
 from prefect_horovod.diagnose.signs.signature import Signature, Weight
+
+FAULT_SIGNALS = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", "SIGTRAP")
+"""Those that a process brings on itself."""
+CRASH_FIX = (
+    "Rerun with PYTHONFAULTHANDLER=1 or core dumps on, to find the native code at fault, and check that the "
+    "framework, Horovod and MPI were built for each other."
+)
+_KILL_FIX = (
+    "Find out what sent the signal: a person, a scheduler or, for SIGKILL, the kernel's out-of-memory "
+    "killer (see `dmesg -T` on the host). Then resume."
+)
+_SIGNAL_FIXES = {
+    "SIGBUS": "Check that /dev/shm isn't full, and that no memory-mapped file was changed or cut short.",
+    "SIGILL": "Install builds of the framework and of Horovod that fit this host's processor.",
+}
 
 RAISED = Signature(
     "user_code",
@@ -292,3 +306,7 @@ SIGNS = (
     JOB_FAILED,
     PEER_GONE,
 )
+
+
+def signal_fix(signal: str) -> str:
+    return _SIGNAL_FIXES.get(signal, CRASH_FIX if signal in FAULT_SIGNALS else _KILL_FIX)
