@@ -22,7 +22,10 @@ from prefect_horovod.tasks import preflight, train
 def run_in_a_flow(
     hosts: Allocation, job: Job, policy: Policy, checks: Checks | None, folder: RunFolder
 ) -> Result:
-    """Raises what ended it, once Prefect knows. The job is no flow parameter, since Prefect stores those."""
+    """Check and train in a flow run. Raises what ended it, once Prefect knows.
+
+    The job is no flow parameter, since Prefect stores those.
+    """
     endings: list[BaseException] = []
     results: list[Result] = []
 

@@ -31,6 +31,7 @@ _EXIT_TIMEOUT = 5
 
 @contextmanager
 def some_api() -> Iterator[None]:
+    """Use the configured API, or a temporary server if there is none."""
     if get_current_settings().api.url:
         with errors_explained(), get_client(sync_client=True) as client:
             client.hello()
@@ -49,6 +50,7 @@ def some_api() -> Iterator[None]:
 
 @contextmanager
 def errors_explained() -> Iterator[None]:
+    """Turn a failed request to the API into a HorovodError of one line."""
     try:
         yield
     except httpx.HTTPError as error:

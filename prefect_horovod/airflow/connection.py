@@ -15,7 +15,7 @@ _NO_HOST = "no-host.invalid"
 
 
 def read_connection(conn_id: str) -> tuple[str | None, dict[str, Any]]:
-    """Its host, and fields of `SSHSettings`. The hook reads it, so it means the same as to SSHOperator."""
+    """A connection's host, and its fields of `SSHSettings`, read by the hook as for SSHOperator."""
     connection = SSHHook.get_connection(conn_id)
     try:
         # With a made-up host, the hook takes nothing from ~/.ssh/config that is meant for one host only.

@@ -12,7 +12,10 @@ _MAY_PASS = ("ssh", "gpu", "host_lost")
 
 
 def may_run_again(job: Job, policy: Policy) -> bool:
-    """A DAG's `default_args` often set retries, and a script that can't resume overwrites its checkpoints."""
+    """Whether a second launch is safe.
+
+    A DAG's `default_args` often set retries, and a script that can't resume overwrites its checkpoints.
+    """
     return job.checkpoints is not None or bool(policy.retries)
 
 

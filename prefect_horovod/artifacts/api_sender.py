@@ -23,18 +23,20 @@ Json = dict[str, Any]
 
 MOST_PAGES = 20
 
-_REQUEST_SECONDS = 30
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 4.0
+_REQUEST_TIMEOUT = 30
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 4.0
 # After `close`, in a process that lives on.
 _LAST_TRY_SECONDS = 3600
-_NOT_NOW = (408, 429, 502, 503, 504)
+_TRANSIENT_STATUSES = (408, 429, 502, 503, 504)
 _MOST_REFUSALS = 5
-_BATCH = 100
+_BATCH_ITEMS = 100
 _MOST_WAITING = 10_000
 
 
 @dataclass(frozen=True)
 class Artifact:
+    """One version of an artifact, to be sent."""
+
     key: str
     type: Literal["markdown", "progress", "table"]
     data: Any
@@ -46,8 +48,10 @@ class Artifact:
 
 
 class ApiSender:
-    def __init__(self, place: RunContext) -> None:
-        self._place = place
+    """Queues artifacts, events and log lines, and sends them from its own thread."""
+
+    def __init__(self, context: RunContext) -> None:
+        self._context = context
         self._changed = threading.Condition()
         self._artifacts: dict[tuple[str, str], Artifact] = {}
         self._events: deque[Json] = deque()
@@ -57,10 +61,10 @@ class ApiSender:
         # The rest is the thread's alone.
         self._ids: dict[tuple[str, str], str] = {}
         self._refusals = 0
-        self._thread = start_thread(self._run, "courier")
+        self._thread = start_thread(self._run, "sender")
 
     def put(self, artifact: Artifact) -> None:
-        """Replaces a version that is still waiting."""
+        """Queue an artifact, in place of a version that is still waiting."""
         with self._changed:
             self._artifacts[artifact.key, artifact.subject] = artifact
             self._changed.notify()
@@ -75,11 +79,11 @@ class ApiSender:
         with self._changed:
             if len(self._logs) >= _MOST_WAITING:
                 # The batch at the front may be on its way.
-                del self._logs[_BATCH]
+                del self._logs[_BATCH_ITEMS]
                 self._dropped_logs += 1
                 notice = f"The API was away, so {self._dropped_logs:,} lines are left out here."
-                self._logs[_BATCH] = {**self._logs[_BATCH], "message": notice}
-            elif len(self._logs) <= _BATCH:
+                self._logs[_BATCH_ITEMS] = {**self._logs[_BATCH_ITEMS], "message": notice}
+            elif len(self._logs) <= _BATCH_ITEMS:
                 self._dropped_logs = 0
             self._logs.append(record)
             self._changed.notify()
@@ -93,21 +97,21 @@ class ApiSender:
         return not self._thread.is_alive()
 
     def _run(self) -> None:
-        pause, is_away = _FIRST_PAUSE, False
+        pause, is_away = _FIRST_PAUSE_SECONDS, False
         with temporary_settings({"client.max_retries": 0}), ExitStack() as stack:
             client = None
             while self._wait_for_work():
                 try:
-                    settings = {"timeout": _REQUEST_SECONDS}
+                    settings = {"timeout": _REQUEST_TIMEOUT}
                     client = client or stack.enter_context(get_client(settings, sync_client=True))
                     self._send_some(client)
                 except Exception as error:
                     if not is_away:
                         logger.warning("Prefect's API doesn't answer (%s). The job goes on.", _brief(error))
                     time.sleep(pause)
-                    pause, is_away = min(2 * pause, _LONGEST_PAUSE), True
+                    pause, is_away = min(2 * pause, _LONGEST_PAUSE_SECONDS), True
                 else:
-                    pause, is_away = _FIRST_PAUSE, False
+                    pause, is_away = _FIRST_PAUSE_SECONDS, False
 
     def _wait_for_work(self) -> bool:
         with self._changed:
@@ -128,7 +132,7 @@ class ApiSender:
 
     def _send_batch(self, waiting: deque[Json], post: Callable[[list[Json]], object]) -> None:
         with self._changed:
-            batch = [waiting[place] for place in range(min(_BATCH, len(waiting)))]
+            batch = [waiting[index] for index in range(min(_BATCH_ITEMS, len(waiting)))]
         if batch:
             self._deliver(lambda: post(batch))
             with self._changed:
@@ -150,7 +154,7 @@ class ApiSender:
         except httpx.TransportError:
             raise
         except Exception as error:
-            if isinstance(error, httpx.HTTPStatusError) and error.response.status_code in _NOT_NOW:
+            if isinstance(error, httpx.HTTPStatusError) and error.response.status_code in _TRANSIENT_STATUSES:
                 raise
             self._refusals += 1
             if self._refusals < _MOST_REFUSALS:
@@ -162,14 +166,14 @@ class ApiSender:
         identity = artifact.key, artifact.subject
         content = {"data": artifact.data, "description": artifact.description}
         # Taken out, so that one that somebody has deleted is made again at the next try.
-        known = self._ids.pop(identity, None) or self._find(client, artifact)
-        if not known:
+        stored_id = self._ids.pop(identity, None) or self._find(client, artifact)
+        if not stored_id:
             run = {name: str(value) for name, value in self._owner().items()}
             about = {"key": artifact.key, "type": artifact.type, "metadata_": {"subject": artifact.subject}}
-            known = client.request("POST", "/artifacts/", json={**about, **content, **run}).json()["id"]
+            stored_id = client.request("POST", "/artifacts/", json={**about, **content, **run}).json()["id"]
         elif not artifact.keeps_earlier:
-            client.request("PATCH", "/artifacts/{id}", path_params={"id": known}, json=content)
-        self._ids[identity] = known
+            client.request("PATCH", "/artifacts/{id}", path_params={"id": stored_id}, json=content)
+        self._ids[identity] = stored_id
 
     def _find(self, client: SyncPrefectClient, artifact: Artifact) -> str | None:
         """One from before a Retry, or from a request whose answer was lost."""
@@ -187,9 +191,9 @@ class ApiSender:
         return None
 
     def _owner(self) -> Json:
-        if self._place.flow_run_id:
-            return {"flow_run_id": self._place.flow_run_id}
-        return {"task_run_id": self._place.task_run_id} if self._place.task_run_id else {}
+        if self._context.flow_run_id:
+            return {"flow_run_id": self._context.flow_run_id}
+        return {"task_run_id": self._context.task_run_id} if self._context.task_run_id else {}
 
 
 def _brief(error: Exception) -> str:
@@ -197,7 +201,10 @@ def _brief(error: Exception) -> str:
 
 
 def subject(result: Result) -> str:
-    """A launcher that lacks the earlier attempts writes new artifacts, and so leaves their record alone."""
+    """What a run's artifacts are about: its first attempt.
+
+    A launcher that lacks the earlier attempts writes new artifacts, and so leaves their record alone.
+    """
     return result.attempts[0].started_at.isoformat() if result.attempts else "not launched"
 
 
@@ -209,6 +216,7 @@ def paged(
     about: str,
     keeps_earlier: bool = False,
 ) -> Iterator[Artifact]:
+    """An artifact for each page of contents, up to `MOST_PAGES`."""
     found = list(islice(contents, MOST_PAGES + 1))
     for number, data in enumerate(found[:MOST_PAGES], 1):
         rest = ", and the rest is in the run folder" if len(found) > MOST_PAGES else ""

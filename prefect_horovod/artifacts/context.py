@@ -23,6 +23,8 @@ _MOST_NAMED = 100
 
 @dataclass(frozen=True)
 class RunContext:
+    """The flow run and the task run that we publish to."""
+
     flow_run_id: UUID | None
     task_run_id: UUID | None
     logger: "logging.Logger | logging.LoggerAdapter[logging.Logger]"
@@ -30,6 +32,7 @@ class RunContext:
 
     @classmethod
     def here(cls) -> "RunContext":
+        """That of the calling thread."""
         flow, task = FlowRunContext.get(), TaskRunContext.get()
         flow_run = flow.flow_run if flow else None
         flow_run_id = flow_run.id if flow_run else task.task_run.flow_run_id if task else None

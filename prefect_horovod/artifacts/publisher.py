@@ -23,15 +23,15 @@ from prefect_horovod.report.summary import findings_verdict, headline, preflight
 from prefect_horovod.report.tails import tail_pages
 from prefect_horovod.report.text import escaped, one_line, pages
 
-_TICK = 0.5
-_PREFLIGHT_SECONDS = 3
+_TICK_SECONDS = 0.5
+_PREFLIGHT_TIMEOUT = 3
 # Between updates while nothing happens but training. A new attempt or a failure shows at once.
 _PROGRESS_SECONDS, _RANKS_SECONDS, _SUMMARY_SECONDS = 2, 5, 30
 _RANKS_A_SECOND = 100
 
 
 class _Snapshot(NamedTuple):
-    """Only the last attempt still changes, and dumping it is much quicker than copying it."""
+    """A result as it was. Only its last attempt still changes, and a dump is quicker than a copy."""
 
     shallow: Result
     last: dict[str, Any] | None
@@ -49,16 +49,19 @@ class _Snapshot(NamedTuple):
 
 
 class Publisher(Observer):
-    """Make it in the Prefect context of the run, and close it however the run ends."""
+    """Shows a run in Prefect.
+
+    Make it in the Prefect context of the run, and close it however the run ends.
+    """
 
     def __init__(self, job_name: str, folder: RunFolder, log_storage: LogStorage | None = None) -> None:
         self._name, self._folder = job_name, folder
-        self._place = RunContext.here()
+        self._context = RunContext.here()
         self._logs_go_to_api = get_current_settings().logging.to_api.enabled
-        self._courier = ApiSender(self._place)
-        self._archive = LogArchive(job_name, folder, log_storage, self._courier.put) if log_storage else None
-        self._digest = OutputFilter()
-        self._digests = deque([(self._place, self._digest)])
+        self._sender = ApiSender(self._context)
+        self._archive = LogArchive(job_name, folder, log_storage, self._sender.put) if log_storage else None
+        self._filter = OutputFilter()
+        self._filters = deque([(self._context, self._filter)])
         self._events: deque[tuple[RunContext, Event]] = deque()
         self._snapshot: _Snapshot | None = None
         self._closing = threading.Event()
@@ -73,16 +76,16 @@ class Publisher(Observer):
 
     def follow_task_run(self) -> None:
         """From now on, log to the task run that calls this."""
-        self._place = RunContext.here()
-        self._start_digest()
+        self._context = RunContext.here()
+        self._start_filter()
 
     def output(self, rank: int, data: bytes) -> None:
-        self._digest.feed(rank, data)
+        self._filter.feed(rank, data)
 
     def event(self, event: Event) -> None:
-        self._events.append((self._place, event))
+        self._events.append((self._context, event))
         if event.kind == "restart":
-            self._start_digest()
+            self._start_filter()
 
     def update(self, result: Result) -> None:
         self._snapshot = _Snapshot.of(result)
@@ -97,21 +100,21 @@ class Publisher(Observer):
             self._thread.join(timeout)
             # The storage leaves some of the time for saying how far it got.
             if self._archive and (problem := self._archive.close(0.8 * (deadline - time.monotonic()))):
-                self._log(self._place, logging.WARNING, one_line(problem))
-            if not self._courier.close(deadline - time.monotonic()):
+                self._log(self._context, logging.WARNING, one_line(problem))
+            if not self._sender.close(deadline - time.monotonic()):
                 logger.warning(
                     "Some artifacts haven't reached Prefect. The record is in %s", self._folder.path
                 )
 
-    def _start_digest(self) -> None:
+    def _start_filter(self) -> None:
         # An attempt's unfinished last line must not run into the next one's first.
-        self._digest = OutputFilter()
-        self._digests.append((self._place, self._digest))
+        self._filter = OutputFilter()
+        self._filters.append((self._context, self._filter))
 
     def _run(self) -> None:
         final = False
         while not final:
-            final = self._closing.wait(_TICK)
+            final = self._closing.wait(_TICK_SECONDS)
             for step in (self._read_snapshot, self._forward_output, self._forward_events, self._refresh):
                 with _harmless():
                     step(final)
@@ -121,28 +124,28 @@ class Publisher(Observer):
             self._read, self._result = snapshot, snapshot.result()
 
     def _forward_output(self, final: bool) -> None:
-        while len(self._digests) > 1:
-            self._log_digest(*self._digests.popleft(), final=True)
+        while len(self._filters) > 1:
+            self._log_output(*self._filters.popleft(), final=True)
         # What a rank said as it failed belongs before the news of the failure.
         has_ended = any(event.log_level == logging.ERROR for _, event in list(self._events))
-        self._log_digest(*self._digests[0], final=final or has_ended)
+        self._log_output(*self._filters[0], final=final or has_ended)
 
-    def _log_digest(self, place: RunContext, digest: OutputFilter, final: bool) -> None:
-        for level, text in digest.take(time.monotonic(), final=final):
-            self._log(place, level, text)
+    def _log_output(self, context: RunContext, output: OutputFilter, final: bool) -> None:
+        for level, text in output.take(time.monotonic(), final=final):
+            self._log(context, level, text)
 
     def _forward_events(self, final: bool) -> None:
         while self._events:
-            place, event = self._events.popleft()
-            self._log(place, event.log_level, one_line(event.message, 2000))
-            self._courier.emit(place.event(event, self._name))
+            context, event = self._events.popleft()
+            self._log(context, event.log_level, one_line(event.message, 2000))
+            self._sender.emit(context.event(event, self._name))
 
-    def _log(self, place: RunContext, level: int, text: str) -> None:
-        if not place.logger.isEnabledFor(level):
+    def _log(self, context: RunContext, level: int, text: str) -> None:
+        if not context.logger.isEnabledFor(level):
             return
-        place.logger.log(level, "%s", text, extra={"send_to_api": False})
-        if self._logs_go_to_api and (place.flow_run_id or place.task_run_id):
-            self._courier.log(place.log_record(level, text))
+        context.logger.log(level, "%s", text, extra={"send_to_api": False})
+        if self._logs_go_to_api and (context.flow_run_id or context.task_run_id):
+            self._sender.log(context.log_record(level, text))
 
     def _refresh(self, final: bool) -> None:
         if not (result := self._result):
@@ -176,7 +179,7 @@ class Publisher(Observer):
         for attempt in reversed(ended):
             self._settled.add(attempt.number)
             for artifact in tail_artifacts(self._name, attempt, self._folder):
-                self._courier.put(artifact)
+                self._sender.put(artifact)
 
     def _is_due(self, what: str, seconds: float) -> bool:
         if time.monotonic() < self._due.get(what, 0):
@@ -188,19 +191,22 @@ class Publisher(Observer):
         for artifact in artifacts:
             if artifact != self._sent.get(artifact.key):
                 self._sent[artifact.key] = artifact
-                self._courier.put(artifact)
+                self._sender.put(artifact)
 
 
 def publish_preflight(job_name: str, report: Report) -> None:
-    """Waits a few seconds at most. If the API is away, the artifact follows when it is back."""
+    """Publish preflight's report.
+
+    Waits a few seconds at most. If the API is away, the artifact follows when it is back.
+    """
     with _harmless():
         artifact = preflight_artifact(job_name, report)
-        place = RunContext.here()
-        courier = ApiSender(place)
-        courier.put(artifact)
+        context = RunContext.here()
+        sender = ApiSender(context)
+        sender.put(artifact)
         if report.cause:
-            courier.emit(place.event(Event.of_failed_preflight(report.cause), job_name))
-        courier.close(_PREFLIGHT_SECONDS)
+            sender.emit(context.event(Event.of_failed_preflight(report.cause), job_name))
+        sender.close(_PREFLIGHT_TIMEOUT)
 
 
 @contextmanager

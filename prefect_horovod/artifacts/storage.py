@@ -23,11 +23,13 @@ from prefect_horovod.report.text import escaped, pages, paragraphs
 LogStorage = Block | str | Path
 """A block with `write_path`, such a block's slug (`s3-bucket/logs`), or a folder."""
 
-_PAUSES = (1, 3, 0)
+_PAUSES_SECONDS = (1, 3, 0)
 _MOST_FAILURES_IN_A_ROW = 3
 
 
 class LogArchive:
+    """Copies ended attempts' logs to storage from its own thread, and publishes links to them."""
+
     def __init__(
         self, name: str, folder: RunFolder, storage: LogStorage, put: Callable[[Artifact], None]
     ) -> None:
@@ -35,7 +37,7 @@ class LogArchive:
         self._storage: Any = storage
         self._work: queue.SimpleQueue[tuple[Result, list[Attempt]] | None] = queue.SimpleQueue()
         self._waiting: dict[str, None] = {}
-        self._connections: dict[str, str] = {}
+        self._locations: dict[str, str] = {}
         self._problem: str | None = None
         self._subject = ""
         self._thread = start_thread(self._run, "archive")
@@ -48,7 +50,7 @@ class LogArchive:
         self._work.put((result, attempts))
 
     def close(self, timeout: float) -> str | None:
-        """Returns what went wrong, if anything did."""
+        """Wait for the copies, and return what went wrong, if anything did."""
         self._work.put(None)
         self._thread.join(max(0, timeout))
         if self._thread.is_alive():
@@ -77,10 +79,10 @@ class LogArchive:
                     result.model_dump_json(indent=1).encode() if file == "result.json" else self._read(file)
                 )
                 if content:
-                    self._connections[file] = self._write(f"{result.key}/{start}/{file}", content)
+                    self._locations[file] = self._write(f"{result.key}/{start}/{file}", content)
             except Exception as error:
                 self._problem = f"{type(error).__name__}: {error}"
-                if (failures := failures + 1) == _MOST_FAILURES_IN_A_ROW or not self._connections:
+                if (failures := failures + 1) == _MOST_FAILURES_IN_A_ROW or not self._locations:
                     return
             else:
                 del self._waiting[file]
@@ -90,7 +92,7 @@ class LogArchive:
         return self._folder.tail(file, self._folder.log(file).end())
 
     def _write(self, path: str, content: bytes) -> str:
-        for pause in _PAUSES:
+        for pause in _PAUSES_SECONDS:
             try:
                 if isinstance(self._storage, str | Path):
                     self._storage = resolve_result_storage(self._storage)
@@ -112,9 +114,9 @@ class LogArchive:
     def _publish(self) -> None:
         shortfall = self._shortfall()
         about = escaped(
-            shortfall or f"Links to {counted(len(self._connections), 'whole file')} in storage.", 400
+            shortfall or f"Links to {counted(len(self._locations), 'whole file')} in storage.", 400
         )
-        lines = [f"- {_link(file, location)}" for file, location in list(self._connections.items())]
+        lines = [f"- {_link(file, location)}" for file, location in list(self._locations.items())]
         texts = [paragraphs("## Whole logs", about, "\n".join(page)) for page in [*pages(lines)] or [[]]]
         for artifact in paged(f"{self._name}-log-files", "markdown", texts, about, self._subject):
             self._put(artifact)

@@ -3,7 +3,14 @@
 from collections.abc import Sequence
 
 from prefect_horovod.diagnose import machines, wording
-from prefect_horovod.diagnose.failures import Failures, Fault, Tails, ended_badly, has_left, heaviest_first
+from prefect_horovod.diagnose.failures import (
+    Failures,
+    RankFault,
+    Tails,
+    ended_badly,
+    has_left,
+    heaviest_first,
+)
 from prefect_horovod.diagnose.hangs import Hang, left_early
 from prefect_horovod.diagnose.scan import scan_text
 from prefect_horovod.diagnose.signs.endings import CANCELLED, FAULTED, JOB_FAILED, RAISED, signal_fix
@@ -19,7 +26,7 @@ from prefect_horovod.model.result import Role
 from prefect_horovod.model.text import clip
 
 # A rank can work through prefetched data for this many seconds after its loader thread has died.
-_PREFETCH = 120
+_PREFETCH_SECONDS = 120
 _THREAD_FIX = "Fix the error in the traceback, and pass a thread's exceptions on to the main thread."
 _DECIDED: dict[Trigger, tuple[Category, str, str]] = {
     "cancelled": ("cancelled", CANCELLED.summary, CANCELLED.fix),
@@ -71,7 +78,7 @@ def _from_processes(evidence: Evidence, tails: Tails) -> Cause:
     first = failures.first()
     died = mpi_died(evidence)
     # Ranks that lose their daemon give up with a bare status, or are killed.
-    if first and first.clue.weight >= Weight.OWN and not (died and first.unexplained):
+    if first and first.match.weight >= Weight.OWN and not (died and first.unexplained):
         return first.cause()
     if found := _paused(evidence) or _dead_thread(evidence, failures):
         return found
@@ -86,16 +93,16 @@ def _from_processes(evidence: Evidence, tails: Tails) -> Cause:
     return printed_cause(evidence, tails) or wording.cause("unknown", JOB_FAILED.summary, JOB_FAILED.fix)
 
 
-def _behind(symptom: Fault, evidence: Evidence, tails: Tails) -> Cause:
+def _behind(symptom: RankFault, evidence: Evidence, tails: Tails) -> Cause:
     """Ranks have failed, but each only for want of its peers."""
     if left := [rank for rank in evidence.ranks if has_left(rank) and not rank.ended_by_mpi]:
         return left_early(left, "then failed")
-    if symptom.clue.sign is STALLED:
+    if symptom.match.sign is STALLED:
         return _silence(evidence, tails)
-    if symptom.clue.weight == Weight.ECHO and evidence.trigger == "mpi_failed":
+    if symptom.match.weight == Weight.ECHO and evidence.trigger == "mpi_failed":
         return mpi_failure(evidence, tails)
     printed = tails.heaviest(evidence.ranks, Weight.LIKELY)
-    if printed and printed.clue.weight > symptom.clue.weight and printed.clue.sign is not RAISED:
+    if printed and printed.match.weight > symptom.match.weight and printed.match.sign is not RAISED:
         return printed.cause()
     return printed_cause(evidence, tails, Weight.CAUSE) or symptom.cause()
 
@@ -110,22 +117,22 @@ def _paused(evidence: Evidence) -> Cause | None:
 
 def _dead_thread(evidence: Evidence, failures: Failures) -> Cause | None:
     """A side thread's exception, if the job fell silent soon after."""
-    soon = min(_PREFETCH, max(3, evidence.silence))
+    soon = min(_PREFETCH_SECONDS, max(3, evidence.silence))
     found = [
-        (clue, raised, rank)
+        (match, raised, rank)
         for rank in evidence.ranks
         if (raised := rank.thread_raised) and not has_left(rank) and raised.ago - evidence.silence <= soon
-        if (clue := failures.exception(raised)).weight >= Weight.OWN
+        if (match := failures.exception(raised)).weight >= Weight.OWN
     ]
     if not found:
         return None
     best, raised, _ = max(found, key=lambda entry: (entry[0].weight, entry[1].ago))
-    ranks = [rank for clue, _, rank in found if clue.is_like(best)]
-    clue = failures.exception(raised, exact=True)
-    place, said = wording.at(frames_in(clue.lines)), clip(clue.text, 200)
-    summary = f"a thread of {name(ranks)} died{place}, and the job then hung: {said}"
-    fix = _THREAD_FIX if clue.sign is RAISED else clue.sign.fix
-    return blame(ranks, clue.sign.category, summary, fix, clue.lines)
+    ranks = [rank for match, _, rank in found if match.is_like(best)]
+    match = failures.exception(raised, exact=True)
+    where, said = wording.at(frames_in(match.lines)), clip(match.text, 200)
+    summary = f"a thread of {name(ranks)} died{where}, and the job then hung: {said}"
+    fix = _THREAD_FIX if match.sign is RAISED else match.sign.fix
+    return blame(ranks, match.sign.category, summary, fix, match.lines)
 
 
 def _silence(evidence: Evidence, tails: Tails) -> Cause:
@@ -142,7 +149,7 @@ def _silence(evidence: Evidence, tails: Tails) -> Cause:
     suspects = [rank for rank in evidence.ranks if blamed is None or rank.rank in blamed]
     printed = tails.heaviest(suspects, Weight.LIKELY)
     # A printed exception may have been handled. And if one rank is stuck, the network is not at fault.
-    if printed and printed.clue.sign is not RAISED and (printed.clue.sign.local or not stuck):
+    if printed and printed.match.sign is not RAISED and (printed.match.sign.local or not stuck):
         return printed.cause()
     return stuck or printed_cause(evidence, tails) or never_started(evidence) or hang.nobody()
 
@@ -165,14 +172,14 @@ def roles(evidence: Evidence, cause: Cause) -> dict[int, Role]:
 
 
 def printed_cause(evidence: Evidence, tails: Tails, least: Weight = Weight.LIKELY) -> Cause | None:
-    """Their word on who died or was lost is passed over: we saw that for ourselves."""
+    """A cause in the logs of mpirun and the daemons, except their word on who died: we saw that."""
     logs = [(host.name, host.daemon_log) for host in evidence.hosts if host.daemon_log]
     printed = [(None, heaviest_first(scan_text(evidence.mpirun_log, tails.signs)))]
     found = [
-        (clue, host)
-        for host, clues in [*((host, tails.clues_in(log)) for host, log in logs), *printed]
-        for clue in clues
-        if clue.weight >= least and not clue.sign.final and clue.sign is not FAULTED
+        (match, host)
+        for host, matches in [*((host, tails.matches_in(log)) for host, log in logs), *printed]
+        for match in matches
+        if match.weight >= least and not match.sign.final and match.sign is not FAULTED
     ]
     if not found:
         return None
@@ -181,11 +188,12 @@ def printed_cause(evidence: Evidence, tails: Tails, least: Weight = Weight.LIKEL
     if named := names.get(best.captured.get("host", "")):
         return wording.cause_from(best, [], [named])
     return wording.cause_from(
-        best, [], [h for clue, h in found if h and best.sign.local and clue.is_like(best)]
+        best, [], [h for match, h in found if h and best.sign.local and match.is_like(best)]
     )
 
 
 def mpi_died(evidence: Evidence) -> bool:
+    """Whether mpirun was killed, or one of its daemons failed."""
     daemon_failed = any(host.daemon_failed for host in evidence.hosts)
     return evidence.trigger == "mpi_failed" and bool(evidence.mpirun_signal or daemon_failed)
 
@@ -219,6 +227,7 @@ def mpi_failure(evidence: Evidence, tails: Tails) -> Cause:
 
 
 def never_started(evidence: Evidence) -> Cause | None:
+    """The cause, if some ranks were never started."""
     unstarted = [rank for rank in evidence.ranks if not rank.started]
     if not unstarted:
         return None

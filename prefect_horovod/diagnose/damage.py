@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Literal
 
-from prefect_horovod.diagnose.matching import known_signs
+from prefect_horovod.diagnose.matching import sign_index
 from prefect_horovod.diagnose.signs.gpu import BROKEN_GPU
 from prefect_horovod.model.cause import Cause, Sign
 
@@ -42,8 +42,8 @@ def load_error(cause: Cause, signs: Sequence[Sign]) -> LoadError:
 
 
 def shows_broken_gpu(cause: Cause, signs: Sequence[Sign]) -> bool:
-    """Most errors of CUDA come as easily from a wrong package or variable."""
-    found = (known_signs().search(line, raised=True) for line in cause.evidence if line[:1] != " ")
+    """Whether the cause proves a hardware fault. Most CUDA errors may come from a wrong package."""
+    found = (sign_index().search(line, raised=True) for line in cause.evidence if line[:1] != " ")
     return cause.category == "gpu" and (
         _is_users(cause, signs) or any(e and e[0] is BROKEN_GPU for e in found)
     )

@@ -25,75 +25,84 @@ from prefect_horovod.model.text import shell_signal
 
 # Past this many different tails with signs in them, only the very end of each is read.
 _MOST_READ_WHOLE = 64
-_END = 2048
+_END_BYTES = 2048
 
 # What a rank of Open MPI 5 exits with when a peer dies.
-_PEER_DIED = 14
+_PEER_DIED_STATUS = 14
 # Endings that are fewer seconds apart than this are in no known order.
-_TOGETHER = 1.0
+_TOGETHER_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Fault:
-    """A clue, and the ranks that it is true of."""
+class RankFault:
+    """A match, and the ranks that it is true of."""
 
-    clue: Match
+    match: Match
     ranks: Ranks
 
     @property
     def unexplained(self) -> bool:
         """Whether a signal or an exit status is all that is known."""
-        return self.clue.sign in (SIGNALLED, EXITED)
+        return self.match.sign in (SIGNALLED, EXITED)
 
     def cause(self) -> Cause:
-        if not self.clue.sign.local:
-            return wording.cause_from(self.clue, [], [], [f"Seen by {name(self.ranks)}."])
+        if not self.match.sign.local:
+            return wording.cause_from(self.match, [], [], [f"Seen by {name(self.ranks)}."])
         more = last_lines(self.ranks[0].log_tail) if self.unexplained else []
-        return wording.cause_from(self.clue, numbers_of(self.ranks), hosts_of(self.ranks), more)
+        return wording.cause_from(self.match, numbers_of(self.ranks), hosts_of(self.ranks), more)
 
 
 def heaviest_first(scan: Scan) -> list[Match]:
-    """The clues that no training followed."""
-    return sorted(scan.standing(), key=lambda clue: (-clue.weight, -clue.raised, clue.first_line))
+    """The matches that no training followed, heaviest first."""
+    return sorted(scan.standing(), key=lambda match: (-match.weight, -match.raised, match.first_line))
 
 
 class Tails:
+    """The matches in the ranks' log tails. Thousands of tails differ only in numbers, and share a scan."""
+
     def __init__(self, signs: Sequence[Sign]) -> None:
         self.signs = signs
-        self._sieve = LogPrefilter(signs)
+        self._prefilter = LogPrefilter(signs)
         self._by_shape: dict[int, list[Match]] = {}
         self._read = 0
 
     def scan(self, rank: RankEvidence) -> Scan:
         return scan_text(rank.log_tail, self.signs)
 
-    def clues(self, rank: RankEvidence, exact: bool = False) -> list[Match]:
-        """Unless `exact`, they may quote another rank's numbers."""
-        return heaviest_first(self.scan(rank)) if exact else self.clues_in(rank.log_tail)
+    def matches(self, rank: RankEvidence, exact: bool = False) -> list[Match]:
+        """The matches in a rank's log, heaviest first.
 
-    def clues_in(self, log: str) -> list[Match]:
+        Unless `exact`, they may quote another rank's numbers.
+        """
+        return heaviest_first(self.scan(rank)) if exact else self.matches_in(rank.log_tail)
+
+    def matches_in(self, log: str) -> list[Match]:
         tail = log.encode(errors="replace")
         lines = shape(tail).split(b"\n")
         # The first line of a long tail is cut short, at a place that depends on the numbers' lengths.
-        key = hash((frozenset(lines[len(tail) > _END and len(lines) > 2 :]), *lines[-3:]))
+        key = hash((frozenset(lines[len(tail) > _END_BYTES and len(lines) > 2 :]), *lines[-3:]))
         if key not in self._by_shape:
-            self._by_shape[key] = self._read_anew(log) if self._sieve.finds_any(tail) else []
+            self._by_shape[key] = self._read_anew(log) if self._prefilter.finds_any(tail) else []
         return self._by_shape[key]
 
     def _read_anew(self, tail: str) -> list[Match]:
         self._read += 1
-        return heaviest_first(scan_text(tail if self._read <= _MOST_READ_WHOLE else tail[-_END:], self.signs))
+        return heaviest_first(
+            scan_text(tail if self._read <= _MOST_READ_WHOLE else tail[-_END_BYTES:], self.signs)
+        )
 
-    def heaviest(self, ranks: Ranks, least: Weight) -> Fault | None:
-        """The heaviest clue in any of these logs, and the ranks whose logs have one like it."""
+    def heaviest(self, ranks: Ranks, least: Weight) -> RankFault | None:
+        """The heaviest match in any of these logs, and the ranks whose logs have one like it."""
         found = [
-            (clues[0], rank) for rank in ranks if (clues := self.clues(rank)) and clues[0].weight >= least
+            (matches[0], rank)
+            for rank in ranks
+            if (matches := self.matches(rank)) and matches[0].weight >= least
         ]
         if not found:
             return None
         best, first = max(found, key=lambda pair: pair[0].weight)
-        alike = [rank for clue, rank in found if clue.is_like(best)]
-        return Fault(next(iter(self.clues(first, exact=True)), best), alike)
+        alike = [rank for match, rank in found if match.is_like(best)]
+        return RankFault(next(iter(self.matches(first, exact=True)), best), alike)
 
 
 def status_of(rank: RankEvidence) -> int | None:
@@ -109,32 +118,34 @@ def ended_badly(rank: RankEvidence) -> bool:
 
 
 def has_left(rank: RankEvidence) -> bool:
-    """Its script came to an end without complaint."""
+    """Whether its script came to an end without complaint."""
     return not ended_badly(rank) and (rank.exit_code == 0 or rank.exiting)
 
 
 class Failures:
+    """Tells the ranks that failed by themselves from those that only followed."""
+
     def __init__(self, evidence: Evidence, tails: Tails) -> None:
         self._evidence = evidence
         self._tails = tails
         self._exceptions: dict[bytes, Match] = {}
-        self._aborts = {c.culprit: c for c in scan_text(evidence.mpirun_log).clues if c.sign is ABORTED}
+        self._aborts = {c.culprit: c for c in scan_text(evidence.mpirun_log).matches if c.sign is ABORTED}
 
-    def first(self) -> Fault | None:
+    def first(self) -> RankFault | None:
         """The ending that best explains the rest."""
         failed = [rank for rank in self._evidence.ranks if ended_badly(rank) or rank.rank in self._aborts]
         if not failed:
             return None
         endings = [(self._ending(rank), rank) for rank in failed]
-        own = [(clue, rank) for clue, rank in endings if clue.weight >= Weight.OWN]
+        own = [(match, rank) for match, rank in endings if match.weight >= Weight.OWN]
         earliest = max((_age(rank) for _, rank in own), default=0)
-        first = [(clue, rank) for clue, rank in own if earliest - _age(rank) < _TOGETHER]
+        first = [(match, rank) for match, rank in own if earliest - _age(rank) < _TOGETHER_SECONDS]
         best, rank = max(first or endings, key=lambda pair: (_precedence(pair[0]), _age(pair[1])))
-        alike = [other for clue, other in endings if clue.is_like(best) and clue.weight == best.weight]
-        return Fault(self._ending(rank, exact=True), sorted(alike, key=lambda other: other is not rank))
+        alike = [other for match, other in endings if match.is_like(best) and match.weight == best.weight]
+        return RankFault(self._ending(rank, exact=True), sorted(alike, key=lambda other: other is not rank))
 
     def exception(self, raised: Raised, exact: bool = False) -> Match:
-        """Unless `exact`, the clue may quote another rank's numbers."""
+        """What an uncaught exception means. Unless `exact`, the match may quote another rank's numbers."""
         key = shape(
             f"{raised.type}{raised.message[:2000]}{raised.traceback[-2000:]}".encode(errors="replace")
         )
@@ -149,13 +160,13 @@ class Failures:
         lines = raised.traceback[-32_000:].rstrip().splitlines() or [first_line]
         # The traceback alone won't do: not every exception's name looks like one.
         texts = ("\n".join(lines), f"Exception: {said}")
-        found = [clue for text in texts for clue in heaviest_first(scan_text(text, self._tails.signs))]
+        found = [match for text in texts for match in heaviest_first(scan_text(text, self._tails.signs))]
         named = [
-            clue
-            for clue in found
-            if clue.sign not in (RAISED, JOB_FAILED) and clue.weight not in (Weight.HINT, Weight.STATUS)
+            match
+            for match in found
+            if match.sign not in (RAISED, JOB_FAILED) and match.weight not in (Weight.HINT, Weight.STATUS)
         ]
-        if best := max(named, key=lambda clue: clue.weight, default=None):
+        if best := max(named, key=lambda match: match.weight, default=None):
             sign, text = best.sign, best.text.removeprefix("Exception: ")
             return Match(sign, best.weight, text, captured=best.captured, lines=lines, raised=True)
         # Once training is under way, a bare EOFError is a loader's pipe, not the checkpoint.
@@ -167,7 +178,7 @@ class Failures:
     def _ending(self, rank: RankEvidence, exact: bool = False) -> Match:
         if rank.raised:
             return self._raised(rank, rank.raised, exact)
-        printed = self._tails.clues(rank, exact)
+        printed = self._tails.matches(rank, exact)
         if abort := self._aborts.get(rank.rank) or next((c for c in printed if c.sign is ABORTED), None):
             explained = printed and printed[0].weight >= Weight.OWN
             return printed[0] if explained else replace(abort, weight=Weight.OWN)
@@ -178,22 +189,22 @@ class Failures:
         return _killed(rank, printed)
 
     def _raised(self, rank: RankEvidence, raised: Raised, exact: bool) -> Match:
-        clue = self.exception(raised, exact)
+        match = self.exception(raised, exact)
         # A library often prints the reason, and then raises something vague.
-        vague = clue.weight <= Weight.OWN and not tracebacks.is_plain_mistake(clue)
+        vague = match.weight <= Weight.OWN and not tracebacks.is_plain_mistake(match)
         least = Weight.STALL if vague else Weight.ROOT
-        for printed in self._tails.clues(rank, exact)[:1]:
+        for printed in self._tails.matches(rank, exact)[:1]:
             reason = printed.sign is not RAISED and printed.sign.category != "crash"
-            if reason and printed.weight > clue.weight and printed.weight >= least:
-                return replace(printed, lines=[printed.text, *clue.lines])
-        return clue
+            if reason and printed.weight > match.weight and printed.weight >= least:
+                return replace(printed, lines=[printed.text, *match.lines])
+        return match
 
     def _gave_up(self, rank: RankEvidence, printed: list[Match]) -> Match:
         """It exited or aborted by its own choice, so what it printed last is likely to be why."""
         said = [
             c for c in printed if c.weight not in (Weight.HINT, Weight.STATUS) and c.sign is not JOB_FAILED
         ]
-        if reason := next((clue for clue in said if clue.sign.category != "crash"), None):
+        if reason := next((match for match in said if match.sign.category != "crash"), None):
             if reason.sign is RAISED and reason.lines and self._evidence.resumed_from is not None:
                 sign = tracebacks.sign_of(reason.lines, resumed=True)
                 return replace(reason, sign=sign, weight=sign.weight)
@@ -202,7 +213,7 @@ class Failures:
             return _bare(rank, SIGNALLED)
         if said:
             return said[0]  # MXNet catches a segmentation fault, and exits with a status.
-        if status_of(rank) == _PEER_DIED:
+        if status_of(rank) == _PEER_DIED_STATUS:
             return _bare(rank, EXITED, Weight.STATUS)
         last_words = "\n".join(last_lines(rank.log_tail, 3))
         hint = next((c for c in printed if c.weight == Weight.HINT and c.text in last_words), None)
@@ -223,13 +234,13 @@ def _bare(rank: RankEvidence, sign: Signature, weight: Weight = Weight.OWN) -> M
     return Match(sign, weight, "", captured=ending)
 
 
-def _precedence(clue: Match) -> float:
+def _precedence(match: Match) -> float:
     """A signal comes unbidden, while an exception or a status can be how a rank takes a peer's end."""
-    if clue.weight != Weight.OWN:
-        return clue.weight
-    if clue.sign is SIGNALLED and clue.signal != "SIGABRT":
+    if match.weight != Weight.OWN:
+        return match.weight
+    if match.sign is SIGNALLED and match.signal != "SIGABRT":
         return Weight.CAUSE + 0.5
-    return Weight.OWN - 0.5 if clue.sign in (SIGNALLED, EXITED) else Weight.OWN
+    return Weight.OWN - 0.5 if match.sign in (SIGNALLED, EXITED) else Weight.OWN
 
 
 def _age(rank: RankEvidence) -> float:

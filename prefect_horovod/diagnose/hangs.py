@@ -44,7 +44,9 @@ _ALIKE_FIX = (
 )
 
 
-class Doing(Enum):
+class Activity(Enum):
+    """What a rank is doing, by its innermost frames."""
+
     COLLECTIVE = "in a collective"
     SYNCING = "waiting for the framework, which may be waiting for a collective"
     OWN_WORK = "in code of its own"
@@ -60,14 +62,15 @@ def stack_of(rank: RankEvidence) -> list[Frame]:
     return next((frames for p in rank.processes if p.main and (frames := _main_frames(p))), [])
 
 
-def place(frames: Sequence[Frame]) -> tuple[tuple[str, int, str], ...]:
+def location(frames: Sequence[Frame]) -> tuple[tuple[str, int, str], ...]:
+    """A key that is equal for stacks that stand at the same lines."""
     # Hosts may keep the same code in different folders.
     return tuple((frame.file.rpartition("/")[2], frame.line, frame.function) for frame in frames)
 
 
-def doing(frames: Sequence[Frame]) -> Doing:
+def activity_of(frames: Sequence[Frame]) -> Activity:
     if not frames:
-        return Doing.UNKNOWN
+        return Activity.UNKNOWN
     inner = frames[0]
     installed = "-packages/" in inner.file or ".egg/" in inner.file
     # A user's own folder may be called horovod, and Horovod's wrappers call the user's code.
@@ -76,19 +79,19 @@ def doing(frames: Sequence[Frame]) -> Doing:
         and (installed or not inner.source)
         and "examples/" not in inner.file
     ):
-        return Doing.OWN_WORK if inner.function == "__iter__" else Doing.COLLECTIVE
+        return Activity.OWN_WORK if inner.function == "__iter__" else Activity.COLLECTIVE
     if _COLLECTIVE_CALL.search(inner.source.partition("#")[0]):
-        return Doing.COLLECTIVE
+        return Activity.COLLECTIVE
     if _FRAMEWORK_WAIT.search(f"{inner.file} {inner.function}") or _SYNCING_CALL.search(inner.source):
         in_input = any(
             re.search(r"/data/|dataloader", frame.file) and "-packages/" in frame.file for frame in frames
         )
-        return Doing.OWN_WORK if in_input else Doing.SYNCING
+        return Activity.OWN_WORK if in_input else Activity.SYNCING
     if installed and any(
         re.search(r"-packages/horovod/(?!runner|common/elastic)", f.file) for f in frames[:4]
     ):
-        return Doing.COLLECTIVE
-    return Doing.OWN_WORK if inner.source or installed or "/lib/python" in inner.file else Doing.UNKNOWN
+        return Activity.COLLECTIVE
+    return Activity.OWN_WORK if inner.source or installed or "/lib/python" in inner.file else Activity.UNKNOWN
 
 
 def group_stacks(evidence: Evidence) -> list[StackGroup]:
@@ -97,7 +100,7 @@ def group_stacks(evidence: Evidence) -> list[StackGroup]:
     for rank in evidence.ranks:
         for process in rank.processes:
             if frames := _main_frames(process):
-                groups.setdefault((not process.main, place(frames)), (frames, set()))[1].add(rank.rank)
+                groups.setdefault((not process.main, location(frames)), (frames, set()))[1].add(rank.rank)
     found = [
         StackGroup(ranks=sorted(ranks), loader=loader, frames=frames)
         for (loader, _), (frames, ranks) in groups.items()
@@ -106,23 +109,25 @@ def group_stacks(evidence: Evidence) -> list[StackGroup]:
 
 
 class Hang:
+    """The ranks of a silent job, grouped by where they stand, and searched for the one at fault."""
+
     def __init__(self, evidence: Evidence, tails: Tails) -> None:
         self._evidence = evidence
         self._left = [rank for rank in evidence.ranks if has_left(rank)]
         self._running = [r for r in evidence.ranks if r.started and not has_left(r) and not ended_badly(r)]
         self._groups: dict[object, Ranks] = {}
         for rank in self._running:
-            self._groups.setdefault(place(stack_of(rank)), []).append(rank)
-        self._doing: dict[int, Doing] = {}
+            self._groups.setdefault(location(stack_of(rank)), []).append(rank)
+        self._activity: dict[int, Activity] = {}
         for group in self._groups.values():
             # The source line may have been readable on only some of the hosts.
             frames = next((f for rank in group if (f := stack_of(rank)) and f[0].source), stack_of(group[0]))
-            self._doing.update(dict.fromkeys(numbers_of(group), doing(frames)))
+            self._activity.update(dict.fromkeys(numbers_of(group), activity_of(frames)))
         self._stall = Stall()
         for rank in evidence.ranks:
             if rank.rank == 0:  # Horovod's coordinator writes the reports.
                 scan = tails.scan(rank)
-                if any(clue.sign is STALLED for clue in scan.standing()):
+                if any(match.sign is STALLED for match in scan.standing()):
                     self._stall = scan.stall
         self._absent = self._stall.absent(len(evidence.ranks))
         self._limit = "start_timeout" if evidence.trigger == "no_start" else "hang_timeout"
@@ -140,6 +145,7 @@ class Hang:
         return None
 
     def nobody(self) -> Cause:
+        """The cause of a hang that singles out no rank."""
         silence = f"no rank made progress for {wording.duration(self._evidence.silence)}"
         stacks = [stack_of(group[0]) for group in self._groups.values()]
         if len(stacks) == 1 and stacks[0]:
@@ -150,20 +156,20 @@ class Hang:
             summary = f"{silence}, and nothing singles one out"
         return wording.cause("hang", summary, _ALIKE_FIX.format(limit=self._limit), evidence=self._lines([]))
 
-    def _are(self, *kinds: Doing) -> Ranks:
-        return [rank for rank in self._running if self._doing[rank.rank] in kinds]
+    def _are(self, *kinds: Activity) -> Ranks:
+        return [rank for rank in self._running if self._activity[rank.rank] in kinds]
 
     def _all_at_work(self) -> bool:
-        return len(self._are(Doing.OWN_WORK)) == len(self._running)
+        return len(self._are(Activity.OWN_WORK)) == len(self._running)
 
     def _left_early(self) -> Ranks:
         if not self._left or not self._running:
             return []
         if reported := [rank for rank in self._left if rank.rank in self._absent]:
             return reported
-        if self._are(Doing.OWN_WORK) and len(self._groups) > 1:
+        if self._are(Activity.OWN_WORK) and len(self._groups) > 1:
             return []
-        if self._are(Doing.COLLECTIVE):
+        if self._are(Activity.COLLECTIVE):
             return self._left
         # Rank 0 may well be saving, after the rest have finished.
         is_saving = numbers_of(self._running) == [0] and self._all_at_work()
@@ -172,17 +178,17 @@ class Hang:
     def _frozen(self) -> Ranks:
         """Stopped, or in I/O that can't be interrupted. Healthy ranks pass through that state too."""
         stopped = [rank for rank in self._running if _state(rank, "Tt")]
-        blocked = [rank for rank in self._are(Doing.OWN_WORK, Doing.UNKNOWN) if _state(rank, "D")]
+        blocked = [rank for rank in self._are(Activity.OWN_WORK, Activity.UNKNOWN) if _state(rank, "D")]
         return stopped or blocked
 
     def _outside_collective(self) -> Ranks:
-        waiting, working = self._are(Doing.COLLECTIVE, Doing.SYNCING), self._are(Doing.OWN_WORK)
+        waiting, working = self._are(Activity.COLLECTIVE, Activity.SYNCING), self._are(Activity.OWN_WORK)
         if not waiting:
             return []
         if self._absent:
             return [rank for rank in working if rank.rank in self._absent]
         # Any line can wait for a GPU that waits for a peer, so a large group is no proof of guilt.
-        return working if len(working) <= len(waiting) or self._are(Doing.COLLECTIVE) == waiting else []
+        return working if len(working) <= len(waiting) or self._are(Activity.COLLECTIVE) == waiting else []
 
     def _reported(self) -> Ranks:
         return [rank for rank in self._running if rank.rank in self._absent]
@@ -190,17 +196,19 @@ class Hang:
     def _odd_ones(self) -> Ranks:
         """A few ranks that stand apart from a clear majority, and not in a collective."""
         largest = max(self._groups.values(), key=len, default=[])
-        waiting = self._are(Doing.COLLECTIVE, Doing.SYNCING)
-        if waiting and len(unknown := self._are(Doing.UNKNOWN)) <= len(waiting):
+        waiting = self._are(Activity.COLLECTIVE, Activity.SYNCING)
+        if waiting and len(unknown := self._are(Activity.UNKNOWN)) <= len(waiting):
             # One that gives no stack holds the interpreter's lock; but a host may just not have answered.
             return unknown if len(unknown) == 1 or all(map(stack_of, unknown)) else []
         if len(largest) * 2 <= len(self._running) or not stack_of(largest[0]):
             return []
-        if self._doing[largest[0].rank] is Doing.OWN_WORK and waiting:
+        if self._activity[largest[0].rank] is Activity.OWN_WORK and waiting:
             return []
         usual = set(numbers_of(largest))
-        odd = [r for r in self._are(Doing.OWN_WORK, Doing.UNKNOWN) if r.rank not in usual and stack_of(r)]
-        unexplained = numbers_of(odd) == [0] and self._doing[0] is Doing.UNKNOWN
+        odd = [
+            r for r in self._are(Activity.OWN_WORK, Activity.UNKNOWN) if r.rank not in usual and stack_of(r)
+        ]
+        unexplained = numbers_of(odd) == [0] and self._activity[0] is Activity.UNKNOWN
         return [] if unexplained and not self._silent() else odd
 
     def _silent(self) -> Ranks:
@@ -215,7 +223,7 @@ class Hang:
         # If only rank 0 logs, the others have always been silent.
         only_logger = len(timed) == 2 and timed[1].rank == 0 and first - second > max(30, second)
         apart = len(self._groups) > 1 or not stack_of(timed[0])
-        waiting = self._doing[timed[0].rank] in (Doing.COLLECTIVE, Doing.SYNCING)
+        waiting = self._activity[timed[0].rank] in (Activity.COLLECTIVE, Activity.SYNCING)
         return timed[:1] if clear and apart and not waiting and not only_logger else []
 
     def _stuck(self, ranks: Ranks) -> Cause:
@@ -255,6 +263,7 @@ def _state(rank: RankEvidence, letters: str) -> bool:
 
 
 def left_early(ranks: Sequence[RankEvidence], then: str) -> Cause:
+    """The cause that blames ranks for leaving. `then` says what became of the others."""
     then = then.replace(" it ", " them ") if len(ranks) > 1 else then
     summary = f"{name(ranks)} left early, with status 0, and the others {then}"
     return blame(ranks, "crash", summary, LEFT_EARLY.fix, last_lines(ranks[0].log_tail, 5))

@@ -11,8 +11,8 @@ from typing import IO, NamedTuple
 
 from prefect_horovod.model.errors import BadInput
 
-BLOCK = 128 * 1024
-OVERLAP = 400
+BLOCK_BYTES = 128 * 1024
+_OVERLAP_BYTES = 400
 """A long line is cut into pieces that share this much, so that no phrase is split."""
 
 _GZIP = b"\x1f\x8b\x08"
@@ -21,7 +21,7 @@ _ARCHIVES = (b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ\0", b"BZh91AY")
 _ESCAPE = re.compile(rb"\x1b\[[0-9;?]{0,30}[A-Za-z]|\x1b\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\)")
 _OCTAL = {b"#033": b"\x1b", b"#011": b"\t", b"#015": b"\r"}
 
-_LONGEST_LINE = 4096
+_LONGEST_LINE_CHARS = 4096
 
 # `[1,3]<stderr>:`, `[3]<stderr>:`, and SageMaker's `[1,mpirank:3,algo-1]<stderr>:`.
 _MPI_TAG = re.compile(
@@ -84,14 +84,14 @@ _PROSE = re.compile(r"[A-Za-z][\w:,]*(?: [\w,'-]+){3}")
 def read_blocks(stream: IO[bytes]) -> Iterator[bytes]:
     """The log in blocks of bounded size that end where a line does, if they can."""
     held = b""
-    for chunk in _as_utf8(_unpacked(iter(partial(stream.read, BLOCK), b""))):
+    for chunk in _as_utf8(_unpacked(iter(partial(stream.read, BLOCK_BYTES), b""))):
         data = held + chunk
         end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        if len(data) < BLOCK:
+        if len(data) < BLOCK_BYTES:
             held = data
-        elif len(data) - end > BLOCK // 2:
+        elif len(data) - end > BLOCK_BYTES // 2:
             yield plain(data) + b"\n"
-            held = data[-OVERLAP:]
+            held = data[-_OVERLAP_BYTES:]
         else:
             yield plain(data[:end])
             held = data[end:]
@@ -99,7 +99,7 @@ def read_blocks(stream: IO[bytes]) -> Iterator[bytes]:
 
 
 def plain(block: bytes) -> bytes:
-    """Without colour codes and NULs, and with one kind of line end."""
+    """The block without colour codes and NULs, and with one kind of line end."""
     if b"\0" in block:
         block = block.replace(b"\0", b"")
     if b"#" in block:
@@ -126,7 +126,7 @@ def _gunzipped(chunks: Iterator[bytes]) -> Iterator[bytes]:
             while packed:
                 if member.eof:
                     member = zlib.decompressobj(zlib.MAX_WBITS + 16)
-                yield member.decompress(packed, BLOCK)
+                yield member.decompress(packed, BLOCK_BYTES)
                 packed = member.unused_data if member.eof else member.unconsumed_tail
         yield member.flush()
     except zlib.error as error:
@@ -146,6 +146,8 @@ def _as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
 
 
 class Line(NamedTuple):
+    """A line of a log, with the rank and the host that wrote it, if its tags say."""
+
     text: str
     rank: int | None = None
     host: str | None = None
@@ -160,6 +162,7 @@ class _Style(NamedTuple):
 
 
 def split_lines(text: str) -> Iterator[Line]:
+    """The text's lines, without the tags and timestamps that launchers and collectors add."""
     style = _style_of(text)
     unfinished: dict[int, Line] = {}
     for raw in text.split("\n"):
@@ -167,11 +170,11 @@ def split_lines(text: str) -> Iterator[Line]:
             raw = _from_docker(raw)
         for line in _by_writer(raw, unfinished) if "<std" in raw else [Line(raw)]:
             line = _untagged(line, style)
-            if len(line.text) <= _LONGEST_LINE:
+            if len(line.text) <= _LONGEST_LINE_CHARS:
                 yield line
                 continue
-            for start in range(0, len(line.text), _LONGEST_LINE - OVERLAP):
-                yield line._replace(text=line.text[start : start + _LONGEST_LINE])
+            for start in range(0, len(line.text), _LONGEST_LINE_CHARS - _OVERLAP_BYTES):
+                yield line._replace(text=line.text[start : start + _LONGEST_LINE_CHARS])
     for line in unfinished.values():
         yield _untagged(line, style)
 
@@ -213,7 +216,7 @@ def _by_writer(raw: str, unfinished: dict[int, Line]) -> Iterator[Line]:
         elif earlier:
             text = earlier.text + text
         line = Line(text, rank, tag[2] or tag[3])
-        if following and len(text) < _LONGEST_LINE:
+        if following and len(text) < _LONGEST_LINE_CHARS:
             unfinished[rank] = line
         else:
             yield line
@@ -245,6 +248,8 @@ def _uncollected(text: str) -> str:
 
 
 class Banners:
+    """Joins the messages that launchers wrap over several lines."""
+
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._last_line = ""

@@ -25,6 +25,7 @@ _PROGRAM_XIDS = (13, 31, 43)
 
 
 def lost_hosts(evidence: Evidence) -> Cause | None:
+    """The cause, if hosts were lost or have restarted."""
     lost = [host for host in evidence.hosts if host.lost or host.restarted]
     if not lost:
         return None
@@ -44,6 +45,7 @@ def lost_hosts(evidence: Evidence) -> Cause | None:
 
 
 def out_of_reach(evidence: Evidence) -> Cause:
+    """The cause when hosts haven't answered for longer than the lease."""
     names = [host.name for host in evidence.hosts if host.unheard]
     fix = "Check whether it is down, or only our way there. Spares can tell the two apart, and take over."
     if 0 < len(names) < len(evidence.hosts):
@@ -80,6 +82,7 @@ def _xids(host: HostEvidence, *codes: int) -> list[str]:
 
 
 def broken_gpus(evidence: Evidence, suspected: Cause) -> Cause | None:
+    """The cause, if a kernel log shows a GPU's hardware fault."""
     blamed = set(suspected.ranks)
     if broken := {host.name: found for host in evidence.hosts if (found := _xids(host, *CONDEMNING_XIDS))}:
         ranks = [rank.rank for rank in evidence.ranks if rank.host in broken and rank.rank in blamed]
@@ -98,6 +101,7 @@ def broken_gpus(evidence: Evidence, suspected: Cause) -> Cause | None:
 
 
 def with_program_xids(evidence: Evidence, suspected: Cause) -> Cause:
+    """The suspected cause, with the Xids that a program brings about added to its evidence."""
     blamed = set(suspected.hosts)
     lines = [
         clip(f"{line} (as a rule the program's fault, not the GPU's)")

@@ -18,6 +18,8 @@ _SIGNED = re.compile(r"\[(?:PG (?:ID )?0 [^\]]{0,60}?)?Rank (\d{1,7})\]|Error: [
 
 @dataclass(eq=False)
 class Match:
+    """A line of a log that fits a sign."""
+
     sign: Signature
     weight: Weight
     text: str
@@ -76,8 +78,8 @@ class Match:
 _Kind = tuple[Signature, Weight, bool, str]
 
 
-class Clues:
-    """Of each kind, the latest run of clues from each rank."""
+class MatchStore:
+    """Keeps, of each kind, the latest run of matches from each rank."""
 
     def __init__(self) -> None:
         self._kinds: dict[_Kind, dict[int | None, Match]] = {}
@@ -86,30 +88,30 @@ class Clues:
     def in_order(self) -> list[Match]:
         return sorted((c for kind in self._kinds.values() for c in kind.values()), key=lambda c: c.first_line)
 
-    def keep(self, clue: Match, went_on_at: int) -> Match:
-        """Returns the clue that stands for it: an earlier one, if the job hasn't gone on since that."""
-        kind = self._kinds.setdefault(_kind(clue), {})
-        earlier = kind.get(clue.rank)
+    def keep(self, match: Match, went_on_at: int) -> Match:
+        """Returns the match that stands for it: an earlier one, if the job hasn't gone on since that."""
+        kind = self._kinds.setdefault(_kind(match), {})
+        earlier = kind.get(match.rank)
         if earlier and earlier.line >= went_on_at:
-            earlier.line = clue.line
+            earlier.line = match.line
             return earlier
         if len(kind) >= _TRACEBACKS_OF_A_KIND and not (earlier and earlier.lines):
-            clue.lines, clue.text = [], clue.text[:200]
-        kind[clue.rank] = clue
+            match.lines, match.text = [], match.text[:200]
+        kind[match.rank] = match
         self._count += earlier is None
         while len(self._kinds) > _MOST_KINDS or self._count > 2 * MOST_RANKS:
             self._count -= len(self._kinds.pop(min(self._kinds, key=self._worth)))
-        return clue
+        return match
 
-    def forget(self, clue: Match) -> None:
-        if self._kinds.get(_kind(clue), {}).pop(clue.rank, None):
+    def forget(self, match: Match) -> None:
+        if self._kinds.get(_kind(match), {}).pop(match.rank, None):
             self._count -= 1
 
     def _worth(self, kind: _Kind) -> tuple[int, int, int]:
-        clue = next(reversed(self._kinds[kind].values()), None)
-        return (clue.steps, clue.weight, -clue.first_line) if clue else (-1, 0, 0)
+        match = next(reversed(self._kinds[kind].values()), None)
+        return (match.steps, match.weight, -match.first_line) if match else (-1, 0, 0)
 
 
-def _kind(clue: Match) -> _Kind:
-    wording = re.sub(r"\d+", "", clue.text[:200]) if clue.sign is RAISED else ""
-    return clue.sign, clue.weight, clue.raised, wording + " ".join(clue.captured.values())
+def _kind(match: Match) -> _Kind:
+    wording = re.sub(r"\d+", "", match.text[:200]) if match.sign is RAISED else ""
+    return match.sign, match.weight, match.raised, wording + " ".join(match.captured.values())

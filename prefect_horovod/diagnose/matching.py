@@ -41,9 +41,9 @@ _TOKENS = {
 # For one search with a sign of the user's. Past it, diagnosis raises TimeoutError.
 SIGN_TIMEOUT = 3
 _FIRST_BLOCKS, _LAST_BLOCKS = 1, 3
-_AROUND, _SAMPLE = 3072, 256
+_AROUND_BYTES, _SAMPLE_BYTES = 3072, 256
 # A phrase is followed up only so often in a period, and less often in lines like those already read.
-_NEW, _REPEATED, _BLOCKS_IN_A_PERIOD = 50, 30, 1024
+_MOST_FOLLOW_UPS, _MOST_REPEATS, _BLOCKS_IN_A_PERIOD = 50, 30, 1024
 _MOST_SHAPES = 200_000
 _EXCEPTION = [re.compile(mark) for mark in (rb"traceback \(most", rb"error: (?<=\werror: )", rb"exception: ")]
 
@@ -54,6 +54,8 @@ def words_in(data: bytes) -> list[bytes]:
 
 @dataclass(eq=False)
 class Phrase:
+    """One spelling of one row of a sign."""
+
     sign: Signature
     text: str
     order: int
@@ -94,6 +96,8 @@ def spellings(phrase: str) -> Iterator[str]:
 
 
 class Index:
+    """The phrases of some signs. Each is filed under one of its words, so few are ever tried."""
+
     def __init__(self, signs: Iterable[Signature]) -> None:
         self._filed: dict[bytes, list[Phrase]] = {}
         rows = [(sign, text) for sign in signs for row in sign.rows() for text in spellings(row)]
@@ -114,34 +118,38 @@ class Index:
         """The heaviest sign in a line, and what its phrase captured."""
         phrases = self.possible(line.encode(errors="replace"))
         for phrase in sorted(phrases, key=lambda p: (-p.sign.weight_when(raised), p.order)):
-            match = phrase.in_line.search(line)
-            if match and (raised or not _UNREAL.search(line, 0, match.start())):
-                return phrase.sign, match.groupdict()
+            hit = phrase.in_line.search(line)
+            if hit and (raised or not _UNREAL.search(line, 0, hit.start())):
+                return phrase.sign, hit.groupdict()
         return None
 
 
 @cache
-def known_signs() -> Index:
+def sign_index() -> Index:
     return Index(TABLE)
 
 
 @cache
-def harmless_lines() -> Index:
+def harmless_index() -> Index:
     return Index([HARMLESS])
 
 
 class Passage(NamedTuple):
+    """A part of a log that is worth reading line by line."""
+
     text: bytes
     skipped: int = 0
     """How many lines were passed over before it."""
 
 
 def shape(text: bytes) -> bytes:
-    """Without decimal and hexadecimal numbers, which are all that most lines differ in."""
+    """The text without decimal and hexadecimal numbers, which are all that most lines differ in."""
     return text.translate(None, b"0123456789abcdef")
 
 
 class LogPrefilter:
+    """Picks the passages of a long log that may hold a sign."""
+
     def __init__(self, signs: Sequence[Sign] = ()) -> None:
         self._users = [_unanchored(sign.pattern) for sign in signs]
         self._routine: set[int] = set()
@@ -161,19 +169,19 @@ class LogPrefilter:
                 continue
             held.append(block)
             if len(held) > _LAST_BLOCKS:
-                yield from self._sift(held.popleft())
+                yield from self._filter(held.popleft())
         yield from map(Passage, held)
 
     def finds_any(self, block: bytes) -> bool:
         lower = block.lower()
         return any(pattern.search(lower) for pattern in _candidates(block)) or bool(self._of_users(block))
 
-    def _sift(self, block: bytes) -> Iterator[Passage]:
+    def _filter(self, block: bytes) -> Iterator[Passage]:
         offsets = self._of_ours(block) + self._of_users(block) + [0] * self._sign_at_the_end
-        self._sign_at_the_end = max(offsets, default=0) + _AROUND > len(block)
-        spans = [_whole_lines(block, at - _AROUND, at + _AROUND) for at in offsets]
+        self._sign_at_the_end = max(offsets, default=0) + _AROUND_BYTES > len(block)
+        spans = [_whole_lines(block, at - _AROUND_BYTES, at + _AROUND_BYTES) for at in offsets]
         done = 0
-        for start, end in _merged([*spans, _whole_lines(block, len(block) - _SAMPLE, len(block))]):
+        for start, end in _merged([*spans, _whole_lines(block, len(block) - _SAMPLE_BYTES, len(block))]):
             yield Passage(block[start:end], block.count(b"\n", done, start))
             done = end
 
@@ -191,29 +199,29 @@ class LogPrefilter:
 
     def _follow_up(self, pattern: re.Pattern[bytes], block: bytes) -> Iterator[int]:
         covered = -1
-        for match in pattern.finditer(block):
-            if self._followed_up[pattern] >= _NEW:
+        for hit in pattern.finditer(block):
+            if self._followed_up[pattern] >= _MOST_FOLLOW_UPS:
                 return
-            if match.start() > covered:
-                line = hash(shape(block[slice(*_whole_lines(block, *match.span()))]))
-                if line not in self._read or self._followed_up[pattern] < _REPEATED:
+            if hit.start() > covered:
+                line = hash(shape(block[slice(*_whole_lines(block, *hit.span()))]))
+                if line not in self._read or self._followed_up[pattern] < _MOST_REPEATS:
                     self._read.add(line)
                     self._followed_up[pattern] += 1
-                    covered = match.start() + _AROUND // 2
-                    yield match.start()
+                    covered = hit.start() + _AROUND_BYTES // 2
+                    yield hit.start()
 
     def _of_users(self, block: bytes) -> list[int]:
         """The last match of each, since only that can have no training after it."""
         text = block.decode(errors="replace") if self._users else ""
         if any(user is None for user in self._users):
-            return list(range(0, len(block), _AROUND))
+            return list(range(0, len(block), _AROUND_BYTES))
         searches = (user.matches(text, SIGN_TIMEOUT) for user in self._users if user)
-        matches = [match for search in searches for match in deque(search, maxlen=1)]
-        return [len(block) - len(text[match.start() :].replace("\ufffd", "?").encode()) for match in matches]
+        hits = [hit for search in searches for hit in deque(search, maxlen=1)]
+        return [len(block) - len(text[hit.start() :].replace("\ufffd", "?").encode()) for hit in hits]
 
 
 def _candidates(block: bytes) -> list[re.Pattern[bytes]]:
-    return _EXCEPTION + [phrase.in_block for phrase in known_signs().possible(block)]
+    return _EXCEPTION + [phrase.in_block for phrase in sign_index().possible(block)]
 
 
 def _unanchored(pattern: str) -> UserPattern | None:
@@ -230,7 +238,7 @@ def _unanchored(pattern: str) -> UserPattern | None:
 def _whole_lines(block: bytes, start: int, end: int) -> tuple[int, int]:
     """Widened to where lines end, unless that is far."""
     start, end = max(0, start), min(len(block), end)
-    earliest, latest = max(0, start - _AROUND), min(len(block), end + _AROUND)
+    earliest, latest = max(0, start - _AROUND_BYTES), min(len(block), end + _AROUND_BYTES)
     return block.rfind(b"\n", earliest, start) + 1 or earliest, block.find(b"\n", end, latest) + 1 or latest
 
 

@@ -7,8 +7,8 @@ from functools import lru_cache
 
 from prefect_horovod.diagnose import tracebacks
 from prefect_horovod.diagnose.lines import Banners, Line, plain, split_lines
-from prefect_horovod.diagnose.matches import MOST_RANKS, Clues, Match
-from prefect_horovod.diagnose.matching import SIGN_TIMEOUT, Passage, harmless_lines, known_signs
+from prefect_horovod.diagnose.matches import MOST_RANKS, Match, MatchStore
+from prefect_horovod.diagnose.matching import SIGN_TIMEOUT, Passage, harmless_index, sign_index
 from prefect_horovod.diagnose.signs.endings import CUT_OFF, PEER_GONE, RAISED
 from prefect_horovod.diagnose.signs.signature import Signature, Weight
 from prefect_horovod.diagnose.signs.toolchain import MISSING_PACKAGE
@@ -36,12 +36,12 @@ _ABOUT_AN_ERROR = re.compile(r"error|exception|fail|could ?n.t|unable|retry|agai
 _SIDE_THREAD = re.compile(r"Exception in thread|^Process [\w:-]+:$")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _LEADS_ON = re.compile(r"(?::|found\.|most recent call last\):|worker process \d+\.|on device \d+\.)$")
-_NEARBY = 60
-_MOST_OPEN = 500
+_NEARBY_LINES = 60
+_MOST_OPEN_TRACEBACKS = 500
 
 
 @dataclass
-class _Writer:
+class _RankOutput:
     """Where one rank is in its output. Lines without a tag count as one more rank's."""
 
     previous: str = ""
@@ -53,34 +53,36 @@ class _Writer:
 
 
 class Scan:
+    """One pass over a log: its matches, its timeline, its ranks and its last stall report."""
+
     def __init__(self, passages: Iterable[Passage], signs: Sequence[Sign] = ()) -> None:
-        self.course = LogTimeline()
-        self.roster = RankMap()
+        self.timeline = LogTimeline()
+        self.rank_map = RankMap()
         self.stall = Stall()
-        self._users = [(UserPattern(s.pattern), _known(s.category, s.summary, s.fix)) for s in signs]
-        self._kept = Clues()
+        self._users = [(UserPattern(s.pattern), _user_signature(s.category, s.summary, s.fix)) for s in signs]
+        self._kept = MatchStore()
         self._banners = Banners()
-        self._writers: dict[int | None, _Writer] = {}
+        self._writers: dict[int | None, _RankOutput] = {}
         self._open: dict[int | None, Traceback] = {}
-        self._stall_at = -_NEARBY
+        self._stall_at = -_NEARBY_LINES
         for passage in passages:
             self._read(passage)
         for rank, traceback in self._open.items():
             self._keep(Match(CUT_OFF, CUT_OFF.weight, START, rank, lines=list(traceback.lines)))
-        self.clues = self._kept.in_order()
+        self.matches = self._kept.in_order()
 
     def standing(self) -> list[Match]:
-        """The clues that no training followed."""
-        return [clue for clue in self.clues if not self.course.outlived(clue)]
+        """The matches that no training followed."""
+        return [match for match in self.matches if not self.timeline.outlived(match)]
 
     def _read(self, passage: Passage) -> None:
         if passage.skipped:
-            self.course.skip(passage.skipped)
+            self.timeline.skip(passage.skipped)
             self._open.clear()
         for line in split_lines(passage.text.decode(errors="replace")):
             if text := line.text.strip():
-                self.course.line += 1
-                self.roster.take(line, text)
+                self.timeline.line += 1
+                self.rank_map.take(line, text)
                 writer = self._writer(line.rank)
                 if not self._in_traceback(line, text, writer) and not self._in_stall(line, text):
                     self._take(line, self._banners.unwrap(text), writer)
@@ -88,14 +90,14 @@ class Scan:
                 inside = line.text.startswith("  ") and line.rank not in self._open
                 writer.indented = (*writer.indented[-7:], line.text[:200]) if inside else ()
 
-    def _writer(self, rank: int | None) -> _Writer:
+    def _writer(self, rank: int | None) -> _RankOutput:
         if rank not in self._writers:
             if len(self._writers) > MOST_RANKS:
                 self._writers.clear()
-            self._writers[rank] = _Writer()
+            self._writers[rank] = _RankOutput()
         return self._writers[rank]
 
-    def _in_traceback(self, line: Line, text: str, writer: _Writer) -> bool:
+    def _in_traceback(self, line: Line, text: str, writer: _RankOutput) -> bool:
         if text.endswith(":") and any(words in text for words in _CHAINED):
             writer.chained = True
             return True
@@ -103,7 +105,7 @@ class Scan:
         starts = START in text and not is_exception(text)
         # A syntax error has frames, but no first line.
         if starts or (not traceback and text.startswith('File "') and is_frame(text) and ", in " not in text):
-            if len(self._open) < _MOST_OPEN:
+            if len(self._open) < _MOST_OPEN_TRACEBACKS:
                 traceback = self._open[line.rank] = Traceback(line.text, writer.previous)
             if starts:
                 return True
@@ -118,17 +120,17 @@ class Scan:
 
     def _in_stall(self, line: Line, text: str) -> bool:
         if Stall.begins(text):
-            self.stall, self._stall_at = Stall(), self.course.line
-        may_list_ranks = "ranks:" in text or self.course.line - self._stall_at < _NEARBY
+            self.stall, self._stall_at = Stall(), self.timeline.line
+        may_list_ranks = "ranks:" in text or self.timeline.line - self._stall_at < _NEARBY_LINES
         if text.endswith(("Missing ranks:", "Stalled ranks:")):
-            self._stall_at = self.course.line
+            self._stall_at = self.timeline.line
         if not (may_list_ranks and self.stall.take(text)):
             return False
-        self._stall_at = self.course.line
+        self._stall_at = self.timeline.line
         self._keep(Match(STALLED, Weight.STALL, text, line.rank))
         return True
 
-    def _take(self, line: Line, text: str, writer: _Writer) -> None:
+    def _take(self, line: Line, text: str, writer: _RankOutput) -> None:
         if is_exception(text):
             self._raised(line, text, writer, None)
             return
@@ -136,30 +138,30 @@ class Scan:
             self._kept.forget(writer.raised)
             self._keep(_as_handled(writer.raised))
         writer.just_raised = False
-        clue = self._printed(line, text)
-        if not clue or (clue.weight == Weight.HINT and clue.sign.category == "diverged"):
-            self.course.take(line, text)
-        if not clue:
+        match = self._printed(line, text)
+        if not match or (match.weight == Weight.HINT and match.sign.category == "diverged"):
+            self.timeline.take(line, text)
+        if not match:
             return
         earlier = writer.raised
-        if earlier and earlier.sign is RAISED and self._goes_on(earlier) and not clue.sign.final:
-            weight = clue.sign.weight_when(raised=True)
+        if earlier and earlier.sign is RAISED and self._goes_on(earlier) and not match.sign.final:
+            weight = match.sign.weight_when(raised=True)
             if weight in (Weight.HINT, Weight.STATUS):
                 return
             self._kept.forget(earlier)
-            clue = replace(clue, weight=weight, raised=True, lines=[*earlier.lines, text])
+            match = replace(match, weight=weight, raised=True, lines=[*earlier.lines, text])
             writer.raised = None
-        self._keep(clue)
+        self._keep(match)
 
     def _goes_on(self, raised: Match) -> bool:
         """Whether the lines that now follow an exception are the rest of its message."""
-        near = self.course.line - raised.line < _NEARBY and not self.course.steps_after(raised)
+        near = self.timeline.line - raised.line < _NEARBY_LINES and not self.timeline.steps_after(raised)
         return near and bool(_LEADS_ON.search(raised.text))
 
     def _search(self, text: str, raised: bool) -> tuple[Signature, dict[str, str]] | None:
         found = (sign for pattern, sign in self._users for _ in pattern.matches(text, SIGN_TIMEOUT))
         users = next(found, None)
-        return (users, {}) if users else known_signs().search(text, raised)
+        return (users, {}) if users else sign_index().search(text, raised)
 
     def _printed(self, line: Line, text: str) -> Match | None:
         if not (found := self._search(text, raised=False)):
@@ -167,7 +169,7 @@ class Scan:
         sign, captured = found
         weight = sign.weight_when(raised=False)
         if weight < Weight.USER and not sign.final:
-            if harmless_lines().search(text) or _TRACKER.search(text):
+            if harmless_index().search(text) or _TRACKER.search(text):
                 return None
             if _is_mild(text) or _COPING.search(text):
                 if weight == Weight.ECHO or (weight == Weight.HINT and sign.category == "toolchain"):
@@ -175,23 +177,23 @@ class Scan:
                 weight = min(weight, Weight.HINT) if sign.local else weight
         return Match(sign, weight, text, line.rank, line.host, captured, self._banners.around())
 
-    def _raised(self, line: Line, text: str, writer: _Writer, traceback: Traceback | None) -> None:
+    def _raised(self, line: Line, text: str, writer: _RankOutput, traceback: Traceback | None) -> None:
         lines = [*(traceback.lines if traceback else writer.indented), text]
         sign, captured = self._search(text, raised=True) or (RAISED, {})
         vague = sign.weight in (Weight.HINT, Weight.STATUS) and not sign.final
         if sign is RAISED or vague or (sign is PEER_GONE and tracebacks.in_web_client(lines)):
             sign, captured = tracebacks.sign_of(lines), {}
-        clue = Match(sign, sign.weight, text, line.rank, line.host, captured, lines, raised=True)
+        match = Match(sign, sign.weight, text, line.rank, line.host, captured, lines, raised=True)
         before = traceback.line_before if traceback else ""
-        clue.side_thread = bool(_SIDE_THREAD.search(before))
+        match.side_thread = bool(_SIDE_THREAD.search(before))
         earlier = writer.raised
         if earlier and (writer.chained or self._goes_on(earlier)):
-            clue = self._chain(earlier, clue, same_exception=not writer.chained)
+            match = self._chain(earlier, match, same_exception=not writer.chained)
         elif "Exception ignored" in before or "in _run_finalizers" in "".join(lines[:2]):
             return  # Python prints it while it cleans up, and goes on.
         elif _COPING.search(before) and _ABOUT_AN_ERROR.search(before) and sign.local and not sign.final:
-            clue = _as_handled(clue)
-        writer.raised, writer.just_raised, writer.chained = self._keep(clue), sign.local, False
+            match = _as_handled(match)
+        writer.raised, writer.just_raised, writer.chained = self._keep(match), sign.local, False
 
     def _chain(self, earlier: Match, later: Match, same_exception: bool) -> Match:
         """One exception led to another, or wraps it. Either may be the one that names the cause."""
@@ -206,10 +208,10 @@ class Scan:
             self._kept.forget(earlier)
         return later
 
-    def _keep(self, clue: Match) -> Match:
-        clue.first_line = clue.line = self.course.line
-        clue.steps = self.course.steps
-        return self._kept.keep(clue, self.course.went_on_at)
+    def _keep(self, match: Match) -> Match:
+        match.first_line = match.line = self.timeline.line
+        match.steps = self.timeline.steps
+        return self._kept.keep(match, self.timeline.went_on_at)
 
 
 def _is_mild(text: str) -> bool:
@@ -218,15 +220,16 @@ def _is_mild(text: str) -> bool:
     return mild is not None and not _SEVERE.search(text, 0, mild.start()) and _FAILED_OPERATION not in text
 
 
-def _as_handled(clue: Match) -> Match:
-    return replace(clue, weight=min(clue.weight, Weight.HINT))
+def _as_handled(match: Match) -> Match:
+    return replace(match, weight=min(match.weight, Weight.HINT))
 
 
 @lru_cache(maxsize=1024)
-def _known(category: Category, summary: str, fix: str) -> Signature:
+def _user_signature(category: Category, summary: str, fix: str) -> Signature:
     """Signs are told apart by identity, so each of a user's must stay one object from log to log."""
     return Signature(category, summary, fix, "", Weight.USER)
 
 
 def scan_text(text: str, signs: Sequence[Sign] = ()) -> Scan:
+    """Scan a short text whole."""
     return Scan([Passage(plain(text.encode(errors="replace")))], signs)

@@ -38,9 +38,9 @@ _NODE = re.compile(r"^Data for node: ([\w.-]+)")
 _MAPPED = re.compile(r"^Process (?:OMPI )?jobid: .* Process rank: (\d{1,7})")
 _COMMUNICATOR = re.compile(r"comm 0x\w+ rank (\d{1,5}) nranks (\d{1,5})", re.IGNORECASE)
 _SIZE = re.compile(r"(?:(?:mpirun|mpiexec|horovodrun)\b.{0,2000}? -np?| nranks) (\d{1,5})\b")
-_RECENT = 64
+_RECENT_STEPS = 64
 # By so many steps, other ranks' output can lag behind a rank's fault.
-_LAG = 2
+_LAG_STEPS = 2
 
 _HEADING = "submitted to be reduced, gathered or broadcasted"
 _BY_TENSOR = re.compile(r"\[(missing|ready) ranks: ([\d, ]+)", re.IGNORECASE)
@@ -50,12 +50,14 @@ _MOST_TENSORS = 100
 
 
 class LogTimeline:
+    """How far the job has got at each line. A fault that training outlives was none."""
+
     def __init__(self) -> None:
         self.line = 0
         self.steps = 0
         self._stepped_at = self._finished_at = self._connected_at = 0
         self._complete = self._drew_bar = False
-        self._recent: deque[int] = deque(maxlen=_RECENT)
+        self._recent: deque[int] = deque(maxlen=_RECENT_STEPS)
         self._latest: dict[int | None, tuple[int | None, int]] = {}
         self._connected: dict[tuple[int | None, str | None], int] = {}
         self._skipped = 0
@@ -101,33 +103,34 @@ class LogTimeline:
         if self._latest.get(rank, (None,))[0] != key and len(self._latest) <= MOST_RANKS:
             self._latest[rank] = (key, self.line)
 
-    def steps_after(self, clue: Match) -> int:
-        return self.steps - clue.steps
+    def steps_after(self, match: Match) -> int:
+        return self.steps - match.steps
 
-    def writer_went_on(self, clue: Match) -> bool:
-        return self._latest.get(clue.rank, (None, 0))[1] > clue.line
+    def writer_went_on(self, match: Match) -> bool:
+        return self._latest.get(match.rank, (None, 0))[1] > match.line
 
-    def writer_fell_silent(self, clue: Match) -> bool:
+    def writer_fell_silent(self, match: Match) -> bool:
         """Whether a rank that used to log its steps logged none after this."""
-        return clue.rank is not None and clue.rank in self._latest and not self.writer_went_on(clue)
+        return match.rank is not None and match.rank in self._latest and not self.writer_went_on(match)
 
-    def got_through(self, clue: Match) -> bool:
+    def got_through(self, match: Match) -> bool:
         """Whether its writer, or the launcher, made a connection after this one failed."""
-        writers = ((clue.rank, clue.host), (clue.rank, None), (None, None))
+        writers = ((match.rank, match.host), (match.rank, None), (None, None))
         connected_at = max(self._connected.get(writer, 0) for writer in writers)
-        return clue.sign.category in ("network", "ssh") and connected_at > clue.line
+        return match.sign.category in ("network", "ssh") and connected_at > match.line
 
-    def outlived(self, clue: Match) -> bool:
-        steps, finished = self.steps_after(clue), self._finished_at > clue.line
-        if clue.sign.final:
+    def outlived(self, match: Match) -> bool:
+        """Whether the job went on after this match."""
+        steps, finished = self.steps_after(match), self._finished_at > match.line
+        if match.sign.final:
             # The ranks' last output can follow the launcher's; much more is another attempt.
             return steps > 20 or (steps > 1 and finished)
-        if self.got_through(clue):
+        if self.got_through(match):
             return True
-        if clue.raised and steps <= 1 and self._drew_bar and not finished:
+        if match.raised and steps <= 1 and self._drew_bar and not finished:
             return False  # A progress bar is drawn once more as the interpreter exits.
-        lag = _LAG if clue.weight >= Weight.OWN and clue.rank is not None else 0
-        return finished or steps > lag or self.writer_went_on(clue)
+        lag = _LAG_STEPS if match.weight >= Weight.OWN and match.rank is not None else 0
+        return finished or steps > lag or self.writer_went_on(match)
 
 
 class RankMap:
@@ -168,11 +171,14 @@ class RankMap:
 
 
 def late_for_barrier(line: str) -> set[int]:
+    """The ranks that PyTorch's monitored barrier names as missing."""
     return {int(rank) for ranks in _BARRIER.findall(line) for rank in re.findall(r"\d{1,7}", ranks)}
 
 
 @dataclass
 class Stall:
+    """Horovod's stall report, in any of its three formats."""
+
     lines: list[str] = field(default_factory=list)
     _missing: dict[str, set[int]] = field(default_factory=dict)
     """For each tensor, the ranks that haven't submitted it."""
@@ -202,9 +208,9 @@ class Stall:
 
     def _add(self, tensor: str, ranks: set[int]) -> None:
         if tensor in self._missing or len(self._missing) < _MOST_TENSORS:
-            known = self._missing.setdefault(tensor, set())
-            if len(known) < MOST_RANKS:
-                known |= ranks
+            missing = self._missing.setdefault(tensor, set())
+            if len(missing) < MOST_RANKS:
+                missing |= ranks
 
     def absent(self, size: int) -> set[int]:
         """The ranks that wait in no collective. If there are none, the ranks wait for each other."""

@@ -103,7 +103,7 @@ _GISTS = (
 
 
 class Traceback:
-    """Takes lines until one of them is the exception."""
+    """A traceback being read. It takes lines until one of them is the exception."""
 
     def __init__(self, first_line: str, line_before: str) -> None:
         self.line_before = line_before
@@ -148,12 +148,12 @@ def is_frame(line: str) -> bool:
 
 
 def is_exception(line: str) -> bool:
-    """For an exception whose traceback is cut off or mixed with another's."""
+    """Whether the line is an exception, even if its traceback is cut off or mixed with another's."""
     return bool(_NAMED_EXCEPTION.match(line))
 
 
 def frames_in(lines: Iterable[str]) -> list[Frame]:
-    """Innermost first."""
+    """The frames of a traceback, innermost first."""
     found = [match for line in lines if (match := _FRAME.search(line))]
     return [Frame(file=m[1], line=int(m[2]), function=m[3] or "<module>") for m in reversed(found)]
 
@@ -169,7 +169,10 @@ def users_frame(frames: Sequence[Frame]) -> Frame | None:
 
 
 def sign_of(traceback: Sequence[str], resumed: bool = False) -> Signature:
-    """`traceback` ends with the exception. `resumed` says that the job was told to load a checkpoint."""
+    """The sign for an exception whose message is no phrase of the table, by where it was raised.
+
+    `traceback` ends with the exception. `resumed` says that the job was told to load a checkpoint.
+    """
     frames, said, raising = frames_in(traceback), traceback[-1], " ".join(traceback[-4:-1])
     if _NO_CONNECTION.search(said) and in_communication(traceback):
         return NO_CONNECTION
@@ -197,14 +200,14 @@ def in_communication(traceback: Sequence[str]) -> bool:
 
 
 def in_web_client(traceback: Sequence[str]) -> bool:
-    """A connection that breaks there was to a server, not to another rank."""
+    """Whether it was raised in an HTTP client, whose connection is to a server and not to a rank."""
     frames = frames_in(traceback)
     return any(_WEB_CLIENT.search(frame.file) for frame in frames) and not in_communication(traceback)
 
 
-def is_plain_mistake(clue: Match) -> bool:
+def is_plain_mistake(match: Match) -> bool:
     """An error of Python code, which no fault of a host or a peer brings about."""
-    return clue.sign is RAISED and bool(_MISTAKES.fullmatch(clue.exception_type))
+    return match.sign is RAISED and bool(_MISTAKES.fullmatch(match.exception_type))
 
 
 def _failed_to_load(traceback: Sequence[str], frames: Sequence[Frame], resumed: bool) -> bool:
@@ -227,5 +230,6 @@ def _failed_to_load(traceback: Sequence[str], frames: Sequence[Frame], resumed: 
 
 
 def gist_of(exception: str) -> Signature | None:
+    """The sign that an exception's words loosely suggest."""
     said = exception[:1000].lower()
     return next((sign for sign, *parts in _GISTS if all(re.search(part, said) for part in parts)), None)

@@ -13,7 +13,7 @@ from prefect_horovod.model.cause import Category, Cause
 from prefect_horovod.model.evidence import RankEvidence
 from prefect_horovod.model.folding import fold_hosts
 from prefect_horovod.model.stacks import Frame
-from prefect_horovod.model.text import LONGEST_LINE, MOST_LINES, clip, who
+from prefect_horovod.model.text import LINE_CHARS, MOST_LINES, clip, who
 
 _PASSWORD_IN_URL = re.compile(r"(://[^/\s:@]*:)[^/\s@]+@")
 
@@ -21,6 +21,7 @@ Ranks = Sequence[RankEvidence]
 
 
 def at(frames: Sequence[Frame]) -> str:
+    """` in FRAME` for the user's own frame, or nothing."""
     frame = users_frame(frames)
     return f" in {clip(str(frame), 200)}" if frame else ""
 
@@ -37,6 +38,7 @@ def cause(
     hosts: Iterable[str] = (),
     evidence: Iterable[str] = (),
 ) -> Cause:
+    """A cause whose summary is one sentence, and whose text is bounded and has no URL's password."""
     summary = " ".join(clip(_masked(summary), 700).split())
     if not summary.startswith(("mpirun", "cuDNN")):
         summary = summary[:1].upper() + summary[1:]
@@ -54,38 +56,42 @@ def cause(
 
 
 def _masked(text: str) -> str:
-    return _PASSWORD_IN_URL.sub(r"\1***@", text[: 4 * LONGEST_LINE])
+    return _PASSWORD_IN_URL.sub(r"\1***@", text[: 4 * LINE_CHARS])
 
 
-def _sentence(clue: Match) -> str:
+def _sentence(match: Match) -> str:
     """Open MPI wraps its banners in mid-sentence."""
-    if clue.raised or clue.text not in clue.lines:
-        return clue.text.strip().removesuffix(":")
-    rest = takewhile(lambda line: not line[:1].isupper(), clue.lines[clue.lines.index(clue.text) + 1 :])
-    return " ".join([clue.text, *rest]).partition(". ")[0].removesuffix(":")
+    if match.raised or match.text not in match.lines:
+        return match.text.strip().removesuffix(":")
+    rest = takewhile(lambda line: not line[:1].isupper(), match.lines[match.lines.index(match.text) + 1 :])
+    return " ".join([match.text, *rest]).partition(". ")[0].removesuffix(":")
 
 
-def cause_from(clue: Match, ranks: Sequence[int], hosts: Sequence[str], more: Iterable[str] = ()) -> Cause:
-    """The cause that a clue names, with these culprits."""
-    sign, said = clue.sign, clip(_masked(_sentence(clue)), 200)
+def cause_from(match: Match, ranks: Sequence[int], hosts: Sequence[str], more: Iterable[str] = ()) -> Cause:
+    """The cause that a match names, with these culprits."""
+    sign, said = match.sign, clip(_masked(_sentence(match)), 200)
     category, fix, subject = sign.category, sign.fix, who(ranks, hosts)
-    if clue.signal and sign.local:
+    if match.signal and sign.local:
         victim = f"a loader of {subject}" if "DataLoader" in said else subject
         were = "were" if victim.startswith("ranks") else "was"
-        category, fix, summary = "crash", signal_fix(clue.signal), f"{victim} {were} killed by {clue.signal}"
+        category, fix, summary = (
+            "crash",
+            signal_fix(match.signal),
+            f"{victim} {were} killed by {match.signal}",
+        )
     elif sign is EXITED:
-        summary = f"{subject} exited with status {clue.status}"
-        if clue.status in (126, 127):
+        summary = f"{subject} exited with status {match.status}"
+        if match.status in (126, 127):
             category, fix = MISSING_PROGRAM.category, MISSING_PROGRAM.fix
-    elif clue.raised and sign.local:
-        thread = "a thread of " if clue.side_thread else ""
+    elif match.raised and sign.local:
+        thread = "a thread of " if match.side_thread else ""
         meaning = "" if sign is RAISED else f"{sign.summary.rstrip('.')}: "
-        summary = f"{meaning}{thread}{subject} failed{at(frames_in(clue.lines))} with {said}"
+        summary = f"{meaning}{thread}{subject} failed{at(frames_in(match.lines))} with {said}"
     else:
         blamed = f" ({subject if ranks else clip(fold_hosts(hosts), 80)})" if ranks or hosts else ""
         quoted = "" if sign.weight == Weight.ECHO else f": {said}"
         summary = f"{sign.summary.rstrip('.')}{blamed}{quoted}"
-    return cause(category, summary, fix, ranks, hosts, [*(clue.lines or [clue.text]), *more])
+    return cause(category, summary, fix, ranks, hosts, [*(match.lines or [match.text]), *more])
 
 
 def hosts_of(ranks: Ranks) -> list[str]:
@@ -97,10 +103,12 @@ def numbers_of(ranks: Ranks) -> list[int]:
 
 
 def name(ranks: Ranks) -> str:
+    """`ranks 2-3 on n2`."""
     return who(numbers_of(ranks), hosts_of(ranks))
 
 
 def blame(ranks: Ranks, category: Category, summary: str, fix: str, lines: Sequence[str] = ()) -> Cause:
+    """A cause with these ranks, and their hosts, as its culprits."""
     return cause(category, summary, fix, numbers_of(ranks), hosts_of(ranks), lines)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from prefect_horovod.model.folding import fold_hosts, fold_numbers
 
 MOST_LINES = 40
-LONGEST_LINE = 400
+LINE_CHARS = 400
 _UNPRINTABLE = re.compile(
     r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 )
@@ -26,24 +26,27 @@ SIGNAL_DESCRIPTIONS = {
 }
 
 
-def clip(text: str, length: int = LONGEST_LINE) -> str:
+def clip(text: str, length: int = LINE_CHARS) -> str:
+    """The text on one line of at most `length` characters, without control characters."""
     text = re.sub(r"\s", " ", _UNPRINTABLE.sub("", text[: 4 * length])).rstrip()
     return text if len(text) <= length else text[: length - 3] + "..."
 
 
 def who(ranks: Sequence[int], hosts: Sequence[str]) -> str:
     """`rank 3 on n2`, or as much of that as is known."""
-    place = f" on {clip(fold_hosts(hosts), 80)}" if hosts else ""
+    where = f" on {clip(fold_hosts(hosts), 80)}" if hosts else ""
     if not ranks:
-        return f"a rank{place}"
-    return f"{'ranks' if len(set(ranks)) > 1 else 'rank'} {clip(fold_numbers(ranks), 80)}{place}"
+        return f"a rank{where}"
+    return f"{'ranks' if len(set(ranks)) > 1 else 'rank'} {clip(fold_numbers(ranks), 80)}{where}"
 
 
 def counted(number: int, noun: str) -> str:
+    """`1 line` or `1,200 lines`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def duration(seconds: float) -> str:
+    """`4.2 s`, `90 s`, `12 min`, `3 h 5 min` or `2 d 4 h`."""
     if seconds < 9.95:
         return f"{max(seconds, 0):.1f} s"
     minutes = round(seconds / 60)
@@ -56,7 +59,7 @@ def duration(seconds: float) -> str:
 
 
 def signal_name(signal: str | int) -> str:
-    """`SIGKILL` for 9, `Killed` or `SIGKILL`."""
+    """`SIGKILL` for 9, `Killed` or `SIGKILL`. The numbers are Linux's, whatever system reads the log."""
     text = str(signal)
     if text.isdigit():
         return _SIGNAL_NAMES.get(int(text), f"signal {text}")
@@ -64,5 +67,5 @@ def signal_name(signal: str | int) -> str:
 
 
 def shell_signal(status: int | None) -> str | None:
-    """A shell exits with 128 + N when signal N kills its child."""
+    """The signal that a shell's exit status stands for: it exits with 128 + N for signal N."""
     return _SIGNAL_NAMES.get(status - 128) if status else None

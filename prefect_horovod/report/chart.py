@@ -16,6 +16,8 @@ _BLUE, _GREY, _RED, _INK = "#2563eb", "#9ca3af", "#dc2626", "#374151"
 
 @dataclass(frozen=True)
 class Losses:
+    """The points of the loss chart, and its ranges."""
+
     kept: list[list[Point]]
     """For each attempt, the steps that no later one did again."""
     lost: list[list[Point]]
@@ -26,7 +28,7 @@ class Losses:
 
     @classmethod
     def of(cls, result: Result) -> "Losses | None":
-        """None if there are too few to draw."""
+        """The result's losses, or None if there are too few to draw."""
         stride = 1 + sum(len(attempt.losses) for attempt in result.attempts) // _MOST_POINTS
         kept, lost, restarts = [], [], []
         redone_from = math.inf

@@ -20,7 +20,7 @@ from prefect_horovod.model.text import counted
 from prefect_horovod.report.text import log_line, one_line
 
 LINES_PER_SECOND = 5
-BURST = 300
+BURST_LINES = 300
 """The lines that may come at once. Errors have a limit of their own, so that a flood can't crowd them out."""
 
 _FOLD_SECONDS = 1.0
@@ -41,15 +41,19 @@ _HINTS = (
     b"Traceback E0 E1 F0 F1 [E [F"
 ).split()
 
-_TICK, _LAST_WORDS = 0.25, 2
+_TICK_SECONDS, _CLOSE_TIMEOUT = 0.25, 2
 
 
 class Message(NamedTuple):
+    """A line for the log, with its level."""
+
     level: int
     text: str
 
 
 class _Waiting(NamedTuple):
+    """A message that is held until other ranks have had time to print it too."""
+
     level: int
     text: str
     ranks: set[int]
@@ -58,6 +62,8 @@ class _Waiting(NamedTuple):
 
 @dataclass
 class _Stream:
+    """One rank's unfinished line and traceback."""
+
     unfinished: bytes = b""
     traceback: list[str] = field(default_factory=list)
     waiting_since: float | None = None
@@ -95,17 +101,21 @@ class _Stream:
 
 @dataclass
 class _Allowance:
-    lines: float = BURST
+    """A token bucket of lines."""
+
+    lines: float = BURST_LINES
     at: float | None = None
     left_out: int = 0
 
     def refill(self, now: float) -> None:
-        self.lines = min(BURST, self.lines + (now - (now if self.at is None else self.at)) * LINES_PER_SECOND)
+        self.lines = min(
+            BURST_LINES, self.lines + (now - (now if self.at is None else self.at)) * LINES_PER_SECOND
+        )
         self.at = now
 
 
 class OutputFilter:
-    """One thread may `feed` while another takes."""
+    """Picks the output to log, by the caller's clock. One thread may `feed` while another takes."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -119,7 +129,7 @@ class OutputFilter:
         self._noticed_at = -_NOTICE_SECONDS
 
     def feed(self, rank: int, data: bytes) -> None:
-        """Returns at once. Of what a rank writes between two takes, only the newest part is held."""
+        """Add a rank's output, without waiting. Between two takes, only its newest part is held."""
         with self._lock:
             held = self._arrived.setdefault(rank, bytearray())
             held += data
@@ -190,14 +200,14 @@ class OutputFilter:
 
 
 class LogObserver(Observer):
-    """Inside its `with`, it calls `log` from a thread of its own: a stuck log never delays the supervisor."""
+    """Logs a run. Inside its `with`, a thread calls `log`, so a stuck log never delays the supervisor."""
 
     def __init__(self, log: Callable[[int, str], None]) -> None:
         self._log = log
-        self._digest = OutputFilter()
+        self._filter = OutputFilter()
         self._events: deque[Event] = deque()
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="narrator", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="log-observer", daemon=True)
 
     def __enter__(self) -> "LogObserver":
         self._thread.start()
@@ -205,10 +215,10 @@ class LogObserver(Observer):
 
     def __exit__(self, *_: object) -> None:
         self._closing.set()
-        self._thread.join(_LAST_WORDS)
+        self._thread.join(_CLOSE_TIMEOUT)
 
     def output(self, rank: int, data: bytes) -> None:
-        self._digest.feed(rank, data)
+        self._filter.feed(rank, data)
 
     def event(self, event: Event) -> None:
         self._events.append(event)
@@ -216,12 +226,12 @@ class LogObserver(Observer):
     def _run(self) -> None:
         final = False
         while not final:
-            final = self._closing.wait(_TICK)
+            final = self._closing.wait(_TICK_SECONDS)
             events = [self._events.popleft() for _ in range(len(self._events))]
-            told = [(event.log_level, one_line(event.message)) for event in events]
-            output = list(self._digest.take(time.monotonic(), final=final or bool(events)))
+            messages = [(event.log_level, one_line(event.message)) for event in events]
+            output = list(self._filter.take(time.monotonic(), final=final or bool(events)))
             # Output comes after the news of a start, and before the news of an end.
             begins = bool(events) and events[-1].kind in ("started", "attached", "restart")
-            for level, text in [*told, *output] if begins else [*output, *told]:
+            for level, text in [*messages, *output] if begins else [*output, *messages]:
                 with suppress(OSError):
                     self._log(level, text)

@@ -23,20 +23,23 @@ Row = dict[str, int | str]
 
 
 def ending(rank: Rank) -> str:
+    """`SIGKILL` or `exit 1`; nothing for a rank that hasn't ended."""
     return rank.signal or ("" if rank.exit_code is None else f"exit {rank.exit_code}")
 
 
-def named(ranks: Sequence[Rank]) -> str:
+def ranks_and_hosts(ranks: Sequence[Rank]) -> str:
     """`ranks 0-7 on n1`."""
     return who([rank.rank for rank in ranks], [rank.host for rank in ranks])
 
 
 def by_interest(ranks: Sequence[Rank]) -> list[Rank]:
-    order = {role: place for place, role in enumerate(ROLES)}
+    """The ranks in the order of `ROLES`, the culprits first."""
+    order = {role: index for index, role in enumerate(ROLES)}
     return sorted(ranks, key=lambda rank: (order[rank.role], rank.rank))
 
 
 def steps(attempt: Attempt) -> str:
+    """The steps that an attempt trained, as `100 to 250`."""
     if attempt.last_step is None:
         return ""
     first = attempt.first_step if attempt.resumed_from is None else attempt.resumed_from

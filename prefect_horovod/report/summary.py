@@ -11,7 +11,7 @@ from prefect_horovod.model.stacks import StackGroup
 from prefect_horovod.model.text import counted, duration
 from prefect_horovod.preflight import Report
 from prefect_horovod.report.chart import loss_picture
-from prefect_horovod.report.phrases import ending, named, progress, steps, verdict
+from prefect_horovod.report.phrases import ending, progress, ranks_and_hosts, steps, verdict
 from prefect_horovod.report.tails import culprits, tail
 from prefect_horovod.report.text import advice, code_block, escaped, paragraphs, table
 
@@ -28,14 +28,17 @@ _MOST_VERSIONS = 8
 
 
 def headline(result: Result) -> str:
-    """One line of Markdown."""
+    """The run's state or cause, in one line of Markdown."""
     if result.cause and result.status == "failed":
         return f"**{verdict(result)}.** {escaped(result.cause.summary, 300)}"
     return escaped(progress(result)[1])
 
 
 def summary(result: Result, folder: RunFolder, stored_at: str | None = None) -> str:
-    """`stored_at` is Markdown that says where the whole logs were copied to."""
+    """The run's page: the verdict and the fix, then the evidence, the attempts and the loss.
+
+    `stored_at` is Markdown that says where the whole logs were copied to.
+    """
     failure = last_failure(result)
     is_the_cause = bool(failure and result.status == "failed" and failure is result.attempts[-1])
     findings = [finding for finding in result.findings if finding.severity != "unchecked"]
@@ -62,6 +65,7 @@ def summary(result: Result, folder: RunFolder, stored_at: str | None = None) -> 
 
 
 def last_failure(result: Result) -> Attempt | None:
+    """The latest attempt that failed, and wasn't merely cancelled or resumed."""
     failures = (
         each
         for each in reversed(result.attempts)
@@ -106,7 +110,9 @@ def _evidence(attempt: Attempt, folder: RunFolder) -> str:
     for rank in culprits(attempt)[:_MOST_TAILS]:
         lines = tail(folder, rank.log, most_lines=_TAIL_LINES)
         if lines and lines not in shown:
-            title = f"The last lines of {named([rank])}{f' ({ending(rank)})' if ending(rank) else ''}"
+            title = (
+                f"The last lines of {ranks_and_hosts([rank])}{f' ({ending(rank)})' if ending(rank) else ''}"
+            )
             parts += [f"### {escaped(title)}", code_block(lines)]
             shown.append(lines)
     evidence = attempt.cause.evidence if attempt.cause else []
@@ -132,7 +138,7 @@ def _is_hang(attempt: Attempt) -> bool:
 
 def _stack(group: StackGroup, attempt: Attempt) -> str:
     members = set(group.ranks)
-    who = named([rank for rank in attempt.ranks if rank.rank in members])
+    who = ranks_and_hosts([rank for rank in attempt.ranks if rank.rank in members])
     title = f"A loader of {who}" if group.loader else who[0].upper() + who[1:]
     lines = [f"{frame}  {frame.source.strip()}"[:300] for frame in group.frames[:_MOST_FRAMES]]
     if len(group.frames) > _MOST_FRAMES:
@@ -175,6 +181,7 @@ def _attempt_outcome(attempt: Attempt, hosts_before: list[str]) -> str:
 
 
 def preflight_page(report: Report) -> str:
+    """Preflight's findings, checks and versions as Markdown."""
     outcomes = [
         [escaped(each.check), f"{each.status}{' (cached)' if each.cached else ''}", escaped(each.note, 300)]
         for each in report.outcomes
@@ -193,7 +200,7 @@ def preflight_page(report: Report) -> str:
 
 
 def findings_verdict(findings: Sequence[Finding]) -> str:
-    """One line of Markdown."""
+    """Whether preflight passed, in one line of Markdown."""
     errors = [finding for finding in findings if finding.severity == "error"]
     if errors:
         more = f" (and {counted(len(errors) - 1, 'more error')})" if len(errors) > 1 else ""
@@ -203,14 +210,14 @@ def findings_verdict(findings: Sequence[Finding]) -> str:
 
 
 def findings_list(findings: Sequence[Finding]) -> str:
-    """The errors first."""
+    """The findings as Markdown, the errors first."""
     ordered = sorted(findings, key=lambda finding: list(_TITLES).index(finding.severity))
     parts: list[str | None] = []
-    for place, finding in enumerate(ordered[:_MOST_FINDINGS]):
+    for index, finding in enumerate(ordered[:_MOST_FINDINGS]):
         where = f" on {fold_hosts(finding.hosts)}" if finding.hosts else ""
         title = escaped(f"{_TITLES[finding.severity]}: {finding.check}{where}", 200)
         parts.append(f"**{title}**  \n{escaped(finding.summary, 700)} {advice(finding.fix[:700])}")
-        if finding.evidence and finding.severity == "error" and place < _MOST_WITH_EVIDENCE:
+        if finding.evidence and finding.severity == "error" and index < _MOST_WITH_EVIDENCE:
             parts.append(code_block(line[:200] for line in finding.evidence[-12:]))
     if len(ordered) > _MOST_FINDINGS:
         parts.append(f"{counted(len(ordered) - _MOST_FINDINGS, 'more finding')} are left out here.")

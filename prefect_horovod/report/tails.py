@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from prefect_horovod.model.result import Attempt, Rank
 from prefect_horovod.model.run_folder import RunFolder
-from prefect_horovod.report.phrases import ROLES, by_interest, ending, named
+from prefect_horovod.report.phrases import ROLES, by_interest, ending, ranks_and_hosts
 from prefect_horovod.report.text import (
     PAGE_BYTES,
     code_block,
@@ -17,14 +17,14 @@ from prefect_horovod.report.text import (
     stored_size,
 )
 
-LONG_TAIL = 16_000
-_SHORT_TAIL = 600
+LONG_TAIL_BYTES = 16_000
+_SHORT_TAIL_BYTES = 600
 _MOST_LONG_TAILS = 8
 _MOST_FILES = 16
 
 
-def tail(folder: RunFolder, log: str, most_bytes: int = LONG_TAIL, most_lines: int = 100) -> list[str]:
-    """Whole lines, unless the last alone is too long. No lines for a log that isn't in the folder."""
+def tail(folder: RunFolder, log: str, most_bytes: int = LONG_TAIL_BYTES, most_lines: int = 100) -> list[str]:
+    """The last lines of a log, or none if it isn't in the folder. Only an overlong last line is cut."""
     try:
         # More than is shown, since a progress bar's states take room in the file and none on the page.
         data = folder.tail(log, 4 * most_bytes)
@@ -62,16 +62,16 @@ def tail_pages(attempt: Attempt, folder: RunFolder) -> list[str]:
 def _sections(attempt: Attempt, folder: RunFolder) -> Iterator[str]:
     ranks = by_interest(attempt.ranks)
     in_full = {0, *(rank.rank for rank in culprits(attempt)[:_MOST_LONG_TAILS])}
-    share = min(LONG_TAIL, max(_SHORT_TAIL, PAGE_BYTES * 2 // 3 // max(1, len(ranks))))
+    share = min(LONG_TAIL_BYTES, max(_SHORT_TAIL_BYTES, PAGE_BYTES * 2 // 3 // max(1, len(ranks))))
     groups: dict[tuple[str, str, tuple[str, ...]], list[Rank]] = {}
     for rank in ranks:
-        lines = tail(folder, rank.log, LONG_TAIL if rank.rank in in_full else share)
+        lines = tail(folder, rank.log, LONG_TAIL_BYTES if rank.rank in in_full else share)
         groups.setdefault((ROLES[rank.role], ending(rank), tuple(lines)), []).append(rank)
-    for place, ((role, ended, shared), group) in enumerate(groups.items()):
-        title = f"{named(group)}: {role}{f', {ended}' if ended else ''}"
-        yield _section(title, shared, is_open=place == 0 or len(groups) <= 4)
+    for index, ((role, ended, shared), group) in enumerate(groups.items()):
+        title = f"{ranks_and_hosts(group)}: {role}{f', {ended}' if ended else ''}"
+        yield _section(title, shared, is_open=index == 0 or len(groups) <= 4)
     for file in attempt.files[:_MOST_FILES]:
-        if lines := tail(folder, file, LONG_TAIL // 4):
+        if lines := tail(folder, file, LONG_TAIL_BYTES // 4):
             yield _section(file, lines, is_open=False)
 
 

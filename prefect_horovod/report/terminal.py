@@ -10,7 +10,7 @@ from prefect_horovod.model.result import Attempt, Result
 from prefect_horovod.model.run_folder import RunFolder
 from prefect_horovod.model.text import duration
 from prefect_horovod.report.chart import Losses
-from prefect_horovod.report.phrases import ROLES, alike, by_interest, ending, named, progress, steps
+from prefect_horovod.report.phrases import ROLES, alike, by_interest, ending, progress, ranks_and_hosts, steps
 from prefect_horovod.report.summary import unconfirmed_warning
 from prefect_horovod.report.tails import culprits, tail
 from prefect_horovod.report.text import one_line
@@ -21,7 +21,7 @@ _CHART_ROWS = 8
 
 
 def print_result(result: Result, folder: RunFolder, console: Console) -> None:
-    """The verdict and the fix come last, where they stay on the screen."""
+    """Print a result. The verdict and the fix come last, where they stay on the screen."""
 
     def say(text: str = "", style: str = "") -> None:
         safe = text.encode(console.encoding, "replace").decode(console.encoding)
@@ -40,7 +40,11 @@ def print_result(result: Result, folder: RunFolder, console: Console) -> None:
             say(one_line(f"Attempt {attempt.number}{reached}: {attempt.cause or 'finished'}"))
         for rank in culprits(last)[:1]:
             if lines := tail(folder, rank.log, most_lines=20):
-                say(f"\nThe last lines of {named([rank])} ({one_line(str(folder.path / rank.log))}):", "bold")
+                file = one_line(str(folder.path / rank.log))
+                say(
+                    f"\nThe last lines of {ranks_and_hosts([rank])} ({file}):",
+                    "bold",
+                )
                 for line in lines:
                     say(f"  {line}")
     if result.cause and result.cause.evidence and not (result.attempts and culprits(result.attempts[-1])):
@@ -100,7 +104,7 @@ def _chart(losses: Losses, width: int, ascii_only: bool) -> list[str]:
         for row in reversed(range(_CHART_ROWS))
     ]
     restarts = {round(losses.across(step) * (columns - 1)) for _, step in losses.restarts}
-    lines.append(" " * 11 + "".join(mark if place in restarts else axis for place in range(columns)))
+    lines.append(" " * 11 + "".join(mark if index in restarts else axis for index in range(columns)))
     first, last = (f"{step:,}" for step in losses.steps)
     middle = f"step ({mark} restart)" if restarts else "step"
     lines.append(" " * 11 + first + middle.center(columns - len(first) - len(last)) + last)

@@ -45,6 +45,8 @@ def base_folder() -> Path:
 
 
 class Group(Record):
+    """An instance group of a heterogeneous cluster."""
+
     model_config = ConfigDict(extra="allow")
 
     instance_group_name: str
@@ -52,7 +54,7 @@ class Group(Record):
 
 
 class Resources(Record):
-    """resourceconfig.json"""
+    """The content of resourceconfig.json."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -67,6 +69,8 @@ class Resources(Record):
 
 @dataclass(frozen=True)
 class Container:
+    """This container's configuration and devices."""
+
     base: Path
     resources: Resources
     channels: dict[str, Any]
@@ -79,7 +83,7 @@ class Container:
 
     @classmethod
     async def read(cls) -> "Container":
-        """Raises BadInput."""
+        """Read /opt/ml, and count the devices. Raises BadInput."""
         base = base_folder()
         config = base / "input/config"
         if not (file := config / "resourceconfig.json").exists():
@@ -146,6 +150,7 @@ class Container:
         ]
 
     def variables(self) -> dict[str, str]:
+        """The SM_ variables."""
         facts = self._facts()
         named = {
             **facts,
@@ -249,6 +254,8 @@ async def _output(*command: str) -> str:
 
 @dataclass(frozen=True)
 class MPISettings:
+    """The settings that SageMaker's own MPI runner would launch with."""
+
     slots: int | None
     processes: int | None
     options: list[str]

@@ -21,7 +21,7 @@ from prefect_horovod.sagemaker.program import (
     install_requirements,
     program_command,
 )
-from prefect_horovod.sagemaker.ssh_access import find_sshd, open_door
+from prefect_horovod.sagemaker.ssh_access import find_sshd, open_ssh_access
 from prefect_horovod.sagemaker.verdict import Verdict
 from prefect_horovod.sagemaker.worker import follow
 
@@ -39,7 +39,10 @@ class Request:
 
 
 async def run_container(request: Request, log: Log) -> Verdict:
-    """Raises BadInput or Failure for what goes wrong in this container alone."""
+    """Do this container's part of the job.
+
+    Raises BadInput or Failure for what goes wrong in this container alone.
+    """
     container = await Container.read()
     names, settings = container.training_hosts, mpi_settings(container)
     parse_options(settings.options)
@@ -74,11 +77,11 @@ async def run_container(request: Request, log: Log) -> Verdict:
     leader = Leader(container, hosts, job, request.policy, request.checks, log, stop)
     if is_alone:
         return await leader.lead(None, request.wait)
-    async with open_door(container.name) as door:
+    async with open_ssh_access(container.name) as access:
         if container.name == names[0]:
-            return await leader.lead(door, request.wait)
+            return await leader.lead(access, request.wait)
         log(logging.INFO, f"{container.name} is ready. The job's log is that of {names[0]}, which leads it.")
-        return await follow(door.folder, names[0], stop, request.wait + silence, silence)
+        return await follow(access.folder, names[0], stop, request.wait + silence, silence)
 
 
 async def _prepare(container: Container, command: Sequence[str]) -> list[str]:
@@ -94,7 +97,7 @@ async def _prepare(container: Container, command: Sequence[str]) -> list[str]:
 
 
 def leave_init_behind() -> None:
-    """As process 1, fork. Only the child returns; the parent passes on signals, and ends with it."""
+    """As process 1, fork a child that returns. The parent reaps orphans and passes on signals."""
     if os.getpid() != 1 or not (child := os.fork()):
         return
     for number in (signal.SIGTERM, signal.SIGINT):

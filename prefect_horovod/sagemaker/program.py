@@ -25,12 +25,12 @@ _PROBE_TIMEOUT = 20
 
 
 def training_python() -> str:
-    """The image's, which need not be the one that runs us."""
+    """The image's Python, which need not be the one that runs us."""
     return "python3" if shutil.which("python3") else "python"
 
 
 async def fetch_code(container: Container) -> None:
-    """Code that the image has in /opt/ml/code stays as it is."""
+    """Unpack the job's code. Code that the image has in /opt/ml/code stays as it is."""
     source, code = container.code_source, container.code
     try:
         code.mkdir(parents=True, exist_ok=True)
@@ -41,7 +41,7 @@ async def fetch_code(container: Container) -> None:
 
 
 def program_command(container: Container) -> list[str]:
-    """For the estimator's `entry_point`, with the hyperparameters as its arguments."""
+    """The command for the estimator's `entry_point`, with the hyperparameters as its arguments."""
     program = container.program
     if not program:
         raise BadInput("give a command after --, or name a script in SAGEMAKER_PROGRAM or sagemaker_program")
@@ -120,18 +120,18 @@ async def hostname_variables(name: str) -> dict[str, str] | None:
     for library in [*await _toolkit_libraries(), _HOSTNAME_LIBRARY]:
         variables = {"LD_PRELOAD": ":".join(filter(None, [library, os.environ.get("LD_PRELOAD")]))}
         # The toolkit's is a Python extension, so it must be tried in a program that isn't Python.
-        if os.path.isfile(library) and await _says(["bash", "-c", "echo $HOSTNAME"], variables) == name:
+        if os.path.isfile(library) and await _output(["bash", "-c", "echo $HOSTNAME"], variables) == name:
             return variables
     return None
 
 
 async def _toolkit_libraries() -> list[str]:
-    listing = await _says([training_python(), "-m", "site"], {})
+    listing = await _output([training_python(), "-m", "site"], {})
     folders = [line.strip(" ,'") for line in listing.splitlines() if line.startswith("    '/")]
     return [str(library) for folder in folders for library in sorted(Path(folder).glob("gethostname*.so"))]
 
 
-async def _says(command: list[str], variables: dict[str, str]) -> str:
+async def _output(command: list[str], variables: dict[str, str]) -> str:
     environment = {name: value for name, value in os.environ.items() if name != "HOSTNAME"} | variables
     with suppress(OSError, subprocess.SubprocessError):
         return (

@@ -38,14 +38,16 @@ _SSHD_TIMEOUT = 30
 
 @dataclass(frozen=True)
 class SshAccess:
+    """How the leader logs in to each container."""
+
     folder: Path
     """Has the same path in every container."""
     ssh: SSHSettings
 
 
 @asynccontextmanager
-async def open_door(name: str) -> AsyncIterator[SshAccess]:
-    """Once the leader can start an agent here, it takes this container to be ready."""
+async def open_ssh_access(name: str) -> AsyncIterator[SshAccess]:
+    """Let the leader in. Once the leader can start an agent here, it takes this container to be ready."""
     sshd, port = await _configured_sshd(name)
     with _folder() as folder, _agent_python(folder) as python:
         async with _listening(name, sshd, port):

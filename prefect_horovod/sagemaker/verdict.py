@@ -13,6 +13,8 @@ CANCELLED = 130
 
 
 class Verdict(Record):
+    """A container's exit status, and the reason that SageMaker shows."""
+
     status: int = 0
     reason: str = ""
 
@@ -20,7 +22,8 @@ class Verdict(Record):
     def of(cls, error: BaseException) -> "Verdict":
         if isinstance(error, Failure):
             return cls(
-                status=CANCELLED if error.cause.category == "cancelled" else 1, reason=_told(error.cause)
+                status=CANCELLED if error.cause.category == "cancelled" else 1,
+                reason=_failure_text(error.cause),
             )
         if isinstance(error, ValidationError):
             return cls(status=2, reason=first_problem(error))
@@ -29,7 +32,7 @@ class Verdict(Record):
         return cls(status=1, reason=f"prefect-horovod failed: {error!r}")
 
     def write(self) -> None:
-        """SageMaker shows the failure file of whichever container ends first, so all write the same."""
+        """Write the success or failure file. All write the same: SageMaker shows the first to end."""
         file = base_folder() / "output" / ("failure" if self.status else "success")
         with suppress(OSError):
             # A script may have left its own words there.
@@ -41,6 +44,6 @@ class Verdict(Record):
 STOPPED = Verdict(status=CANCELLED, reason="cancelled: The container was told to stop.")
 
 
-def _told(cause: Cause) -> str:
+def _failure_text(cause: Cause) -> str:
     """SageMaker shows 1,024 characters, so the cause and the fix come before the evidence."""
     return "\n".join([str(cause)[:600], f"What to do: {cause.fix}", *cause.evidence])

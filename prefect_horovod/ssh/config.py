@@ -38,6 +38,8 @@ _MOST_JUMPS = 8
 
 
 class _Line(NamedTuple):
+    """A line of the configuration, with the lines that it includes."""
+
     keyword: str
     words: list[str]
     included: list["_Line"]
@@ -100,6 +102,8 @@ class Options:
 
 
 class SSHConfig:
+    """The parsed configuration files."""
+
     def __init__(self, path: str | None) -> None:
         """Without a `path`, the user's file and then the system's."""
         if path and not os.access(path := os.path.expanduser(path), os.R_OK):
@@ -111,7 +115,7 @@ class SSHConfig:
         self._succeeds = cache(_succeeds)
 
     def look_up(self, name: str, user: str | None, port: int | None) -> Options:
-        """It may run a `Match exec` command, or ask DNS for a canonical name."""
+        """The options for a host. It may run a `Match exec` command, or ask DNS for a canonical name."""
         if user and _SHELL_SYNTAX.search(user):
             raise BadInput(f"{user[:80]!r} is not a user name: a shell would act on it")
         options = Options(
@@ -233,6 +237,8 @@ def _local_user() -> str:
 
 @dataclass(frozen=True)
 class Destination:
+    """Where a host is, who we are there, and the way to it."""
+
     host: Host
     address: str
     port: int
@@ -253,6 +259,7 @@ class Destination:
 
 
 def destination(host: Host, ssh: SSHSettings, config: SSHConfig) -> Destination:
+    """Lay our settings over what the configuration says of the host."""
     options = config.look_up(host.name, host.user or ssh.user, host.port or ssh.port)
     return _describe(host, options, ssh.jump_host or "", ssh, config, behind=[])
 
@@ -294,10 +301,10 @@ def _describe(
 
 
 def _parse_hop(hop: str) -> Host:
-    user, _, place = hop.strip().removeprefix("ssh://").rpartition("@")
-    name, colon, port = place.rpartition(":")
+    user, _, address = hop.strip().removeprefix("ssh://").rpartition("@")
+    name, colon, port = address.rpartition(":")
     if not colon or (":" in name and not name.endswith("]")):
-        name, port = place, ""
+        name, port = address, ""
     try:
         return Host(name=name.strip("[]"), user=user or None, port=int(port) if port else None)
     except ValueError:
@@ -305,7 +312,7 @@ def _parse_hop(hop: str) -> Host:
 
 
 def read_text(path: str) -> str:
-    """Nothing, for a file that is missing or closed to us. Raises BadInput for one that isn't text."""
+    """The text of an SSH file, or nothing if it is missing or closed. Raises BadInput if it is binary."""
     try:
         with open(path, "rb") as file:
             content = file.read(MAX_BYTES + 1)

@@ -36,12 +36,14 @@ Streams = tuple[
 LOGIN_TIMEOUT = 30
 # Each ProxyCommand may be a log-in to one bastion, whose sshd starts to drop them at ten.
 _PROXY_COMMANDS_AT_ONCE = 8
-_JUMP_KEEPALIVE = 3
+_JUMP_KEEPALIVE_SECONDS = 3
 # AES-GCM runs in one call to OpenSSL, at several times the speed of asyncssh's first choice.
 _FAST_CIPHERS = "^aes128-gcm@openssh.com,aes256-gcm@openssh.com"
 
 
 class SshConnector:
+    """Logs in to hosts with one set of settings."""
+
     def __init__(self, ssh: SSHSettings) -> None:
         self._ssh = ssh
         self._keyring = Keyring(ssh)
@@ -52,7 +54,7 @@ class SshConnector:
         self._last_login = 0.0
 
     async def connect(self, host: Host) -> Connection:
-        """Raises LoginFailed, or BadInput for a key or a configuration that can't be used."""
+        """Log in. Raises LoginFailed, or BadInput for a key or a configuration that can't be used."""
         if host not in self._destinations:
             self._destinations[host] = await asyncio.to_thread(destination, host, self._ssh, self._config)
         return await self._connect(self._destinations[host])
@@ -87,13 +89,13 @@ class SshConnector:
 
     async def _connect(self, to: Destination) -> Connection:
         turn = self._proxy_commands if to.proxy_command else nullcontext()
-        async with turn, self._keyring.offer(to) as offer:
+        async with turn, self._keyring.credentials(to) as credentials:
             began, pause, use_certificates = time.monotonic(), 0.1, True
             while True:
                 route = await self._route(to)
                 check = HostKeyCheck(to, self._known_hosts(to.known_hosts), use_certificates)
                 try:
-                    return await self._log_in(route, offer, check)
+                    return await self._log_in(route, credentials, check)
                 except asyncssh.HostKeyNotVerifiable as error:
                     if not (check.expects_certificate and "CA key is not trusted" in str(error)):
                         raise LoginFailed(check.explain(error)) from None
@@ -102,7 +104,7 @@ class SshConnector:
                     # While others are getting in, our turn will come.
                     waited = time.monotonic() - max(began, self._last_login)
                     if not was_turned_away(route, error) or waited > to.connect_timeout:
-                        raise login_failure(route, offer, error) from None
+                        raise login_failure(route, credentials, error) from None
                     await asyncio.sleep(random.uniform(0.5, 1) * pause)
                     pause = min(2 * pause, 1)
 
@@ -118,7 +120,7 @@ class SshConnector:
         except LoginFailed as failure:
             raise jump_failure(failure) from None
 
-    async def _log_in(self, route: Route, offer: Credentials, check: HostKeyCheck) -> Connection:
+    async def _log_in(self, route: Route, credentials: Credentials, check: HostKeyCheck) -> Connection:
         to = route.to
         try:
             connection: Connection = await asyncssh.connect(
@@ -133,14 +135,14 @@ class SshConnector:
                 x509_trusted_certs=None,
                 username=to.user,
                 password=self._ssh.password.get_secret_value() if self._ssh.password else None,
-                client_keys=offer.copies() or None,
+                client_keys=credentials.copies() or None,
                 agent_path=None,
                 encryption_algs=_supported(to.options.get("ciphers"), get_encryption_algs()) or _FAST_CIPHERS,
                 kex_algs=_supported(to.options.get("kexalgorithms"), get_kex_algs()) or (),
                 mac_algs=_supported(to.options.get("macs"), get_mac_algs()) or (),
                 compression_algs=["none", "zlib@openssh.com"],
                 # An agent answers pings of ours. A jump host has none.
-                keepalive_interval=_JUMP_KEEPALIVE if to.is_jump else 0,
+                keepalive_interval=_JUMP_KEEPALIVE_SECONDS if to.is_jump else 0,
                 connect_timeout=to.connect_timeout + LOGIN_TIMEOUT,
             )
         except BaseException:
@@ -151,6 +153,8 @@ class SshConnector:
 
 
 class _Client(asyncssh.SSHClient):
+    """Lets asyncssh ask about an unknown host key, and closes the route with the connection."""
+
     def __init__(self, check: HostKeyCheck, route: Route) -> None:
         self._check = check
         self._route = route

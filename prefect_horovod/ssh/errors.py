@@ -35,12 +35,13 @@ class LoginFailed(Failure, RemoteError):
 
 
 def was_turned_away(route: Route, error: Exception) -> bool:
-    """Past its MaxStartups, sshd accepts a connection and closes it at once."""
+    """Whether sshd accepted the connection and closed it at once, as it does past its MaxStartups."""
     said = route.complaint
     return isinstance(error, _HANG_UPS) and (not said or "exchange_identification" in said)
 
 
-def login_failure(route: Route, offer: Credentials, error: Exception) -> LoginFailed:
+def login_failure(route: Route, credentials: Credentials, error: Exception) -> LoginFailed:
+    """The failure, with its fix, for an error of connecting or logging in."""
     to = route.to
     # Through a jump host, all that we get is its sshd's words.
     words = error.reason if isinstance(error, asyncssh.ChannelOpenError) else ""
@@ -50,7 +51,9 @@ def login_failure(route: Route, offer: Credentials, error: Exception) -> LoginFa
         summary = f"The jump host {source} doesn't allow connections through it."
         return LoginFailed(Cause(category="ssh", summary=summary, fix=fix, hosts=[source]))
     if isinstance(error, asyncssh.PermissionDenied) or "Too many authentication" in str(error):
-        summary, fix = _refusal(to.user, offer, gave_up=not isinstance(error, asyncssh.PermissionDenied))
+        summary, fix = _refusal(
+            to.user, credentials, gave_up=not isinstance(error, asyncssh.PermissionDenied)
+        )
     elif route.complaint and isinstance(error, _HANG_UPS + _TIMEOUTS):
         summary = f"The ProxyCommand for {{hosts}} failed: {route.complaint}"
         fix = "Run that command from the SSH configuration on the launcher, and mend it."
@@ -83,7 +86,7 @@ def login_failure(route: Route, offer: Credentials, error: Exception) -> LoginFa
 
 
 def jump_failure(jump: LoginFailed) -> LoginFailed:
-    """The hosts behind a jump host aren't to blame for it."""
+    """A jump host's failure as that of a host behind it, which isn't to blame."""
     if jump.cause.summary.startswith("The jump host"):
         return jump
     failure = LoginFailed(
@@ -94,7 +97,7 @@ def jump_failure(jump: LoginFailed) -> LoginFailed:
 
 
 def agent_failure(name: str, python: str | None, error: BaseException) -> LoginFailed:
-    """We are in, but the agent didn't start. `error` has what the host said."""
+    """The failure when we are in, but the agent didn't start. `error` has what the host said."""
     said = str(error) or "nothing came, though we waited"
     if NO_PYTHON in said or _PYTHON_2 in said:
         summary = "{hosts} has no Python 3.6 or later " + (
@@ -107,16 +110,16 @@ def agent_failure(name: str, python: str | None, error: BaseException) -> LoginF
     return _failure(name, summary, fix)
 
 
-def _refusal(user: str, offer: Credentials, gave_up: bool) -> tuple[str, str]:
-    tried = ", ".join(offer.names + ["the password"] * offer.has_password)
-    notes = "".join(f" Note that {problem}." for problem in offer.passed_over)
+def _refusal(user: str, credentials: Credentials, gave_up: bool) -> tuple[str, str]:
+    tried = ", ".join(credentials.names + ["the password"] * credentials.has_password)
+    notes = "".join(f" Note that {problem}." for problem in credentials.passed_over)
     if not tried:
         summary = f"There is no key to log in to {{hosts}} with, as the user {user}: permission denied."
         return summary, f"Name one with --ssh-key (SSHSettings.key_file), or add one to ssh-agent.{notes}"
     if gave_up:
         summary = f"{{hosts}} hung up after too many keys for the user {user}: permission denied."
         return summary, f"We offered {tried}. Name the right one with --ssh-key or IdentityFile.{notes}"
-    what = "password" if offer.has_password else "key"
+    what = "password" if credentials.has_password else "key"
     fix = (
         f"We offered {tried}. Add the key to {user}'s authorized_keys there, or give another user or {what}."
     )

@@ -15,28 +15,31 @@ from prefect_horovod.ssh.config import Destination, read_text
 
 
 class KnownHosts:
-    """Like OpenSSH, it passes over a file that is missing and a line that is broken."""
+    """The known_hosts files.
+
+    Like OpenSSH, it passes over a file that is missing and a line that is broken.
+    """
 
     def __init__(self, paths: tuple[str, ...]) -> None:
         self.paths = paths
         self._remembered: list[str] = []
         self._versions: list[tuple[int, int]] | None = None
-        self._known = SSHKnownHosts()
+        self._entries = SSHKnownHosts()
 
     def match(self, entry: str) -> tuple[list[asyncssh.SSHKey], ...]:
         """The keys, the authorities and the revoked keys, as the files have them now."""
         if self._versions != (versions := self._look()):
-            self._known, self._versions = SSHKnownHosts(), versions
+            self._entries, self._versions = SSHKnownHosts(), versions
             for line in [*"\n".join(map(read_text, self.paths)).splitlines(), *self._remembered]:
                 with suppress(ValueError):
-                    self._known.load(line.encode("ascii", "replace").decode())  # A comment may be anything.
-        keys, authorities, revoked, *_ = self._known.match(entry, "", None)
+                    self._entries.load(line.encode("ascii", "replace").decode())  # A comment may be anything.
+        keys, authorities, revoked, *_ = self._entries.match(entry, "", None)
         return list(keys), list(authorities), list(revoked)
 
     def remember(self, entry: str, key: asyncssh.SSHKey) -> None:
         line = f"{entry} {key.export_public_key().decode().strip()}\n"
         self._remembered.append(line)
-        self._known.load(line)
+        self._entries.load(line)
         is_current = self._versions == self._look()
         with suppress(OSError):  # With a read-only home, the key still holds for this run.
             path = Path(self.paths[0])
@@ -54,22 +57,22 @@ class KnownHosts:
 
 
 class HostKeyCheck:
-    """For one connection. If it refuses the key, `explain` says why."""
+    """Verifies the host key of one connection. If it refuses the key, `explain` says why."""
 
-    def __init__(self, to: Destination, known: KnownHosts, use_certificates: bool) -> None:
+    def __init__(self, to: Destination, known_hosts: KnownHosts, use_certificates: bool) -> None:
         self._to = to
-        self._known = known
+        self._known_hosts = known_hosts
         self._shown: asyncssh.SSHKey | None = None
         alias = to.options.get("hostkeyalias").lower()
         self.principal = alias or to.address
         usual_entry = alias or (to.address if to.port == 22 else f"[{to.address}]:{to.port}")
         # A cloud gives an address to one machine after another, so there the key belongs to the instance.
         self._entry = to.host.instance_id or usual_entry
-        self._keys, self._authorities, self._revoked = known.match(self._entry)
+        self._keys, self._authorities, self._revoked = known_hosts.match(self._entry)
         # A key kept under another of the host's names vouches for it. One that differs says nothing.
         self._vouched = []
         for entry in {usual_entry, self.principal} - {self._entry}:
-            keys, authorities, revoked = known.match(entry)
+            keys, authorities, revoked = known_hosts.match(entry)
             self._vouched += keys
             self._authorities += authorities
             self._revoked += revoked
@@ -79,26 +82,26 @@ class HostKeyCheck:
         return self._keys, self._authorities, self._revoked
 
     def algorithms(self) -> list[str]:
-        """Those of the keys that we know come first, or the host might show another of its keys."""
+        """The host key algorithms to ask for. Those of known keys lead, or the host might show another."""
         certificates = get_default_certificate_algs() if self.expects_certificate else []
-        known = [name for key in self._keys + self._vouched for name in key.sig_algorithms]
+        preferred = [name for key in self._keys + self._vouched for name in key.sig_algorithms]
         others = sorted(get_default_public_key_algs(), key=lambda name: name != b"ssh-ed25519")
-        return [name.decode() for name in (*certificates, *known, *others)]
+        return [name.decode() for name in (*certificates, *preferred, *others)]
 
     def accepts(self, key: asyncssh.SSHKey) -> bool:
-        """Called for a key that is neither trusted nor revoked."""
+        """Whether to accept a key that is neither trusted nor revoked."""
         self._shown = key
         # Another connection to the same host may have been the first to see it.
-        if keys := self._known.match(self._entry)[0]:
+        if keys := self._known_hosts.match(self._entry)[0]:
             self._keys = keys
             return key in keys
         is_vouched = key in self._vouched
         if (is_vouched and self._to.host.instance_id) or (self._to.accept_new and not is_vouched):
-            self._known.remember(self._entry, key)
+            self._known_hosts.remember(self._entry, key)
         return is_vouched or self._to.accept_new
 
     def explain(self, error: Exception) -> Cause:
-        name, file = self._to.host.name, self._known.paths[0]
+        name, file = self._to.host.name, self._known_hosts.paths[0]
         shown = f"{self._shown.get_algorithm()} {self._shown.get_fingerprint()}" if self._shown else ""
         if not shown:
             summary = f"The host key of {name} is refused: {str(error).partition(' for host ')[0].lower()}."

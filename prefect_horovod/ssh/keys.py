@@ -24,6 +24,8 @@ _FLATTENED = re.compile(r"(-----BEGIN [A-Z ]+-----)((?:[\w+/=\s]|\\[rn])+)(-----
 
 @dataclass(frozen=True)
 class _KeyFile:
+    """A private key as read, or why it can't be used."""
+
     name: str
     key: asyncssh.SSHKey | None
     public: bytes | None
@@ -33,6 +35,8 @@ class _KeyFile:
 
 @dataclass
 class Credentials:
+    """The keys for one log-in, in order, and notes for the message if it is refused."""
+
     keys: list[SSHKeyPair] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
     passed_over: list[str] = field(default_factory=list)
@@ -41,7 +45,7 @@ class Credentials:
     def add(
         self, name: str, keys: Sequence[SSHKeyPair], certificates: Sequence[asyncssh.SSHCertificate]
     ) -> None:
-        """Each key comes after its certificates, and none comes twice: sshd counts the tries."""
+        """Add keys, each after its certificates and none twice: sshd counts the tries."""
         certified = []
         for key in keys:
             for certificate in certificates:
@@ -54,45 +58,52 @@ class Credentials:
             self.names.append(name)
 
     def copies(self) -> list[SSHKeyPair]:
-        """asyncssh alters the keys it tries, and omits the SHA-2 try of an RSA certificate at the end."""
+        """The keys to give asyncssh.
+
+        asyncssh alters the keys it tries, and omits the SHA-2 try of an RSA certificate at the end.
+        """
         padding = [key for key in self.keys[-1:] if key.algorithm.startswith(b"ssh-rsa-cert")]
         return [copy.copy(key) for key in self.keys + padding]
 
 
 class Keyring:
+    """Finds and unlocks the keys for each host."""
+
     def __init__(self, ssh: SSHSettings) -> None:
         self._ssh = ssh
         self._unlock = cache(self._import)  # Unlocking takes a while, by design.
 
     @asynccontextmanager
-    async def offer(self, to: Destination) -> AsyncIterator[Credentials]:
-        """Files are read for each log-in, since a certificate may be renewed many times during a job."""
-        options, offer = to.options, Credentials(has_password=bool(self._ssh.password))
+    async def credentials(self, to: Destination) -> AsyncIterator[Credentials]:
+        """The keys for a host. Files are read anew, since a certificate may be renewed during a job."""
+        options, credentials = to.options, Credentials(has_password=bool(self._ssh.password))
         given, named = self._given(), self._read(options.paths("identityfile"))
         # A key that was given for the hosts need not be the one for their jump host.
         has_choice = "identityfile" in options.values or (given and not to.is_jump)
         defaults = [] if has_choice else self._read(map(os.path.expanduser, _DEFAULT_FILES))
         beside = [f"{file.name}-cert.pub" for file in (*given, *named, *defaults)]
         certificates = _read_certificates([*options.paths("certificatefile"), *beside])
-        async with _agent_keys(options, offer) as held:
+        async with _agent_keys(options, credentials) as held:
 
             def add(files: list[_KeyFile], are_needed: bool = False) -> None:
                 for file in files:
                     keys = asyncssh.load_keypairs([file.key]) if file.key else []
                     keys = [*keys, *(key for key in held if _public_part(key) == file.public)]
-                    offer.add(file.name, keys[:1] + [key for key in keys[1:] if key.has_cert], certificates)
+                    credentials.add(
+                        file.name, keys[:1] + [key for key in keys[1:] if key.has_cert], certificates
+                    )
                     if not keys and are_needed:
                         raise BadInput(f"the SSH key {file.name} {file.problem}")
                     if not keys:
-                        offer.passed_over.append(f"{file.name} {file.problem}")
+                        credentials.passed_over.append(f"{file.name} {file.problem}")
 
             # sshd hangs up after six tries, so the keys that were chosen for this host come first.
             add(given, are_needed=True)
             add(named)
             if options.get("identitiesonly").lower() != "yes":
-                offer.add("ssh-agent's keys", held, certificates)
+                credentials.add("ssh-agent's keys", held, certificates)
             add(defaults)
-            yield offer
+            yield credentials
 
     def _given(self) -> list[_KeyFile]:
         files = []
@@ -133,7 +144,7 @@ class Keyring:
 
 
 @asynccontextmanager
-async def _agent_keys(options: Options, offer: Credentials) -> AsyncIterator[Sequence[SSHKeyPair]]:
+async def _agent_keys(options: Options, credentials: Credentials) -> AsyncIterator[Sequence[SSHKeyPair]]:
     path = options.get("identityagent", "SSH_AUTH_SOCK")
     if re.fullmatch(r"\$\w+|SSH_AUTH_SOCK", path):
         path = os.environ.get(path.removeprefix("$"), "")
@@ -144,7 +155,7 @@ async def _agent_keys(options: Options, offer: Credentials) -> AsyncIterator[Seq
             if path:
                 keys = await asyncio.wait_for(agent.get_keys(), _AGENT_TIMEOUT)
         except (TimeoutError, ValueError):
-            offer.passed_over.append(f"the ssh-agent at {path} doesn't answer")
+            credentials.passed_over.append(f"the ssh-agent at {path} doesn't answer")
         yield keys
     finally:
         agent.close()

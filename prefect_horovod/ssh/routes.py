@@ -20,7 +20,7 @@ _FAMILIES = {"inet": socket.AF_INET, "inet6": socket.AF_INET6}
 
 
 class Route:
-    """Reaching a host has a short deadline of its own. Logging in may take long on a busy launcher."""
+    """A way to a host's sshd, with a short deadline of its own: the log-in after it may take long."""
 
     def __init__(self, to: Destination) -> None:
         self.to = to
@@ -47,6 +47,8 @@ class Route:
 
 
 class Direct(Route):
+    """A TCP connection from the launcher."""
+
     async def _open(self, factory: Factory) -> Any:
         loop, source = asyncio.get_running_loop(), self.to.options.get("bindaddress")
         addresses = await self._resolve()
@@ -73,6 +75,8 @@ class Direct(Route):
 
 
 class ThroughJump(Route):
+    """A channel of the connection to a jump host."""
+
     def __init__(self, to: Destination, jump: asyncssh.SSHClientConnection) -> None:
         super().__init__(to)
         self._jump = jump
@@ -83,7 +87,7 @@ class ThroughJump(Route):
 
 
 class ThroughCommand(Route):
-    """asyncssh's own ProxyCommand has no shell, and takes the command's complaints for the host's words."""
+    """A ProxyCommand. asyncssh's own has no shell, and takes its complaints for the host's words."""
 
     _process: "subprocess.Popen[bytes] | None" = None
 

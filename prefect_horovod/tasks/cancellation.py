@@ -17,12 +17,12 @@ from prefect.states import Cancelled
 
 from prefect_horovod.artifacts.context import start_thread
 
-_POLL_EVERY = 3
+_POLL_SECONDS = 3
 _ASK_TIMEOUT = 3
 
 
 class CancelWatch:
-    """Polls the flow run's state, since after an API outage Prefect's own watcher may be gone for good."""
+    """Watches for a Cancel. It polls, since after an API outage Prefect's own watcher may be gone."""
 
     def __init__(self, on_cancel: Callable[[], None]) -> None:
         context = FlowRunContext.get()
@@ -40,7 +40,7 @@ class CancelWatch:
         self._closed.set()
 
     def ends_the_job(self, interruption: BaseException) -> bool:
-        """A fault of our own doesn't, and nor does a SIGTERM of which we can't learn the reason."""
+        """Whether to stop the job. Not for a fault of ours, nor for a SIGTERM of unknown reason."""
         if isinstance(interruption, TerminationSignal):
             return not self._is_deployed or self.noticed or get_intent() == "cancel" or self._ask_briefly()
         return isinstance(interruption, KeyboardInterrupt | SystemExit | TimedOut)
@@ -50,14 +50,14 @@ class CancelWatch:
         return bool(_read_flow_run(self._flow_run_id).get("run_count", 0) > self._run_count)
 
     def confirm(self) -> None:
-        """No runner has sent a signal, so none will mark the flow run as cancelled either."""
+        """Mark the flow run as cancelled. No runner has sent a signal, so none will do this either."""
         if self._flow_run_id:
             with suppress(httpx.HTTPError, PrefectException), get_client(sync_client=True) as client:
                 client.set_flow_run_state(self._flow_run_id, Cancelled(message="The job was stopped."))
 
     def _poll(self) -> None:
         seen_before = False
-        while not self._closed.wait(_POLL_EVERY):
+        while not self._closed.wait(_POLL_SECONDS):
             seen = _is_cancelled(self._flow_run_id)
             # A runner that is well has had its turn by the second look.
             if seen and seen_before and not self._closed.is_set():

@@ -20,6 +20,7 @@ _times_run: Counter[tuple[str, int]] = Counter()
 
 
 def assign(task_run: TaskRun, hosts: Allocation, job: Job) -> str:
+    """The key of this task run's job, the same however often it is asked for."""
     with _lock:
         if task_run.id not in _assigned:
             _assigned[task_run.id] = next_key(task_run, hosts, job)
@@ -28,10 +29,10 @@ def assign(task_run: TaskRun, hosts: Allocation, job: Job) -> str:
 
 
 def next_key(task_run: TaskRun, hosts: Allocation, job: Job) -> str:
-    """The one that `assign` will give."""
+    """The key that `assign` will give."""
     identity = _identity(task_run, hosts, job)
-    digest = hashlib.sha256(f"{identity} {_times_run[identity, run_count()]}".encode()).hexdigest()
-    return prefix(task_run) + digest[:8]
+    checksum = hashlib.sha256(f"{identity} {_times_run[identity, run_count()]}".encode()).hexdigest()
+    return prefix(task_run) + checksum[:8]
 
 
 def prefix(task_run: TaskRun) -> str:
@@ -40,6 +41,7 @@ def prefix(task_run: TaskRun) -> str:
 
 
 def run_count() -> int:
+    """How often this flow run has been started."""
     context = FlowRunContext.get()
     return context.flow_run.run_count if context and context.flow_run else 1
 

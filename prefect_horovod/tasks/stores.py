@@ -20,7 +20,7 @@ _VARIABLE = "horovod-quarantine-"
 
 
 class QuarantineVariables:
-    """A person can release a host in the UI, by deleting its variable."""
+    """The quarantine, as one Prefect variable a host. Deleting it in the UI releases the host."""
 
     def records(self) -> list[Quarantined]:
         found = []
@@ -44,6 +44,7 @@ class QuarantineVariables:
 
 
 def quarantine() -> Quarantine:
+    """The quarantine in Prefect's variables if the API lasts, or else the one on this machine."""
     if get_current_settings().api.url and not prefect_api.is_temporary.get():
         return QuarantineVariables()
     return QuarantineFolder()
@@ -54,7 +55,7 @@ def preflight_key(cache_key: str) -> str:
 
 
 class Records:
-    """In the result storage of the flow that makes this. Its faults are logged, and stop nothing."""
+    """Records in the calling flow's result storage. Its faults are logged, and stop nothing."""
 
     def __init__(self) -> None:
         self._store: ResultStore = get_result_store().model_copy(
@@ -66,7 +67,7 @@ class Records:
         self._write(preflight_key(cache_key), {}, timedelta(days=-1))
 
     def keep_result(self, result: Result) -> None:
-        """Of a run that has ended in any way, whatever the name says: earlier releases stored it so."""
+        """Store an ended run's result. The key says failed for any ending, as in earlier releases."""
         self._write(f"horovod-failed-{result.key}", result.model_dump(mode="json"), timedelta(days=365))
 
     def find_result(self, key: str) -> Result | None:

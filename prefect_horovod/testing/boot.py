@@ -15,6 +15,8 @@ from typing import TypedDict
 
 
 class File(TypedDict):
+    """A file to write on a sandbox host as it boots."""
+
     path: str
     text: str
     mode: int
@@ -22,6 +24,8 @@ class File(TypedDict):
 
 
 class Plan(TypedDict):
+    """What a sandbox host is booted from."""
+
     hostname: str
     boot_id: str
     changes: str  # Where the overlays keep what this host changes.

@@ -20,7 +20,7 @@ from prefect_horovod.testing import boot
 from prefect_horovod.testing.firewall import Ports, blocking_rule
 from prefect_horovod.testing.image import HOST_KEY, Image, KeyPair
 from prefect_horovod.testing.switch import Switch
-from prefect_horovod.testing.system import DEADLINE, PATH, Holder, SandboxError, ip
+from prefect_horovod.testing.system import COMMAND_TIMEOUT, PATH, Holder, SandboxError, ip
 from prefect_horovod.testing.waiting import wait_until
 
 Command = str | Sequence[str | os.PathLike[str]]
@@ -89,7 +89,7 @@ class SandboxHost:
         command: Command,
         *,
         check: bool = True,
-        timeout: float = DEADLINE,
+        timeout: float = COMMAND_TIMEOUT,
         input: str | bytes = "",
         root: bool = False,
         env: Mapping[str, str] | None = None,
@@ -220,7 +220,7 @@ class SandboxHost:
 
     def start_sshd(self) -> None:
         self.run('sshd -t && exec "$(command -v sshd)" -E /var/log/sshd.log', root=True)
-        wait_until(self._listener, DEADLINE, f"sshd to listen on {self.name}")
+        wait_until(self._listener, COMMAND_TIMEOUT, f"sshd to listen on {self.name}")
 
     def stop_sshd(self) -> None:
         """Refuse new SSH connections. Those that are open go on."""
@@ -263,7 +263,7 @@ class SandboxHost:
                 process.send_signal(signal.SIGCONT)
             init.release()
             for process in self._started:
-                process.wait(DEADLINE)
+                process.wait(COMMAND_TIMEOUT)
 
     def _absolute(self, path: StrPath) -> PurePosixPath:
         return PurePosixPath(self._image.account.home, os.fspath(path).removeprefix("~/"))

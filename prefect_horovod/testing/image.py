@@ -19,6 +19,8 @@ _START_UP_FILES = (".bash_login", ".bash_profile", ".bashrc", ".cshrc", ".profil
 
 @dataclass(frozen=True)
 class KeyPair:
+    """An SSH key, as text."""
+
     private: str
     public: str
 
@@ -29,6 +31,8 @@ class KeyPair:
 
 @dataclass(frozen=True)
 class Account:
+    """A user of the sandbox hosts."""
+
     name: str
     uid: int
     home: str

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from prefect_horovod.model.errors import HorovodError
 
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-DEADLINE = 60
+COMMAND_TIMEOUT = 60
 
 _PACKAGES = {
     "ip": "iproute2",
@@ -49,7 +49,7 @@ def why_unavailable() -> str | None:
 
 def call(argv: Sequence[str], input: str = "") -> str:
     done = subprocess.run(
-        argv, input=input, capture_output=True, text=True, env={"PATH": PATH}, timeout=DEADLINE
+        argv, input=input, capture_output=True, text=True, env={"PATH": PATH}, timeout=COMMAND_TIMEOUT
     )
     if done.returncode:
         raise SandboxError(f"{shlex.join(argv)} failed:\n{done.stderr.strip()}")
@@ -86,7 +86,7 @@ class Holder:
             self._process.stdin.flush()
         poll = select.poll()
         poll.register(self._process.stdout)
-        answer = self._process.stdout.readline() if poll.poll(DEADLINE * 1000) else b"no answer"
+        answer = self._process.stdout.readline() if poll.poll(COMMAND_TIMEOUT * 1000) else b"no answer"
         if not answer.strip().isdigit():
             said = (answer + self.release()).decode(errors="replace").strip()
             raise SandboxError(f"the sandbox didn't start: {said}")
@@ -96,7 +96,7 @@ class Holder:
         """End it, and return what else it printed."""
         try:
             # A byte, because a fork of this process may be holding the pipe open.
-            return self._process.communicate(b"\n", timeout=DEADLINE)[0]
+            return self._process.communicate(b"\n", timeout=COMMAND_TIMEOUT)[0]
         except subprocess.TimeoutExpired:
             self._process.kill()
             raise SandboxError(f"process {self._process.pid} of the sandbox didn't end") from None

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from prefect_horovod import BadInput, Sign
 from prefect_horovod.diagnose import explain
-from prefect_horovod.diagnose.lines import BLOCK
+from prefect_horovod.diagnose.lines import BLOCK_BYTES
 
 FAULT = traceback("KeyError: 'größe'")
 LOG = tagged(0, steps(5)) + tagged(3, FAULT) + tagged(0, traceback(SHUT_DOWN)) + exited(0)
@@ -124,7 +124,7 @@ def test_a_sign_deep_in_a_large_log_is_found_in_bounded_memory(tmp_path):
 
 @pytest.mark.parametrize("offset", [-20, -5, 0])
 def test_a_sign_across_the_end_of_a_block_in_an_endless_line(offset):
-    log = b"." * (2 * BLOCK + offset) + b" CUDA_ERROR_OUT_OF_MEMORY " + b"." * (5 * BLOCK)
+    log = b"." * (2 * BLOCK_BYTES + offset) + b" CUDA_ERROR_OUT_OF_MEMORY " + b"." * (5 * BLOCK_BYTES)
     assert explain(io.BytesIO(log)).category == "gpu_memory"
 
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefect_horovod.report.log_observer import BURST, LINES_PER_SECOND, OutputFilter
+from prefect_horovod.report.log_observer import BURST_LINES, LINES_PER_SECOND, OutputFilter
 
 TRACEBACK = 'Traceback (most recent call last):\n  File "t.py", line 3, in f\n    g()\nValueError: bad'
 
@@ -80,7 +80,7 @@ def test_a_flood_is_limited_and_counted_and_hides_no_error():
         taken += digest.take(second, final=second == 29)
     shown = [text for text in texts(taken) if text.startswith("[rank 0]")]
     left_out = re.findall(r"leaves out ([\d,]+) lines of rank 0", "\n".join(texts(taken)))
-    assert len(shown) == BURST + 29 * LINES_PER_SECOND
+    assert len(shown) == BURST_LINES + 29 * LINES_PER_SECOND
     assert shown[-1].endswith("line 9999 of second 29")
     assert len(shown) + sum(int(count.replace(",", "")) for count in left_out) == 300_000
     assert len(left_out) == 4
@@ -92,5 +92,5 @@ def test_a_flood_of_different_errors_is_limited_too():
     for rank in range(1024):
         digest.feed(rank, b"KeyError: %d\n" % rank)
     *errors, notice = texts(digest.take(0, final=True))
-    assert len(errors) == BURST
-    assert f"leaves out {1024 - BURST} errors" in notice
+    assert len(errors) == BURST_LINES
+    assert f"leaves out {1024 - BURST_LINES} errors" in notice

@@ -7,7 +7,7 @@ from prefect_horovod.model.cause import Category
 
 
 class Weight(IntEnum):
-    """How well a line explains a failure. The heaviest clue wins, and among equals the first."""
+    """How well a line explains a failure. The heaviest match wins, and among equals the first."""
 
     ECHO = 0  # Follows a failure elsewhere, whatever that was.
     STATUS = 1  # A rank ended, and no more is said.
