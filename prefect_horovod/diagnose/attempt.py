@@ -20,10 +20,10 @@ from prefect_horovod.diagnose.signs.training import DIVERGED, STALLED
 from prefect_horovod.diagnose.tracebacks import frames_in
 from prefect_horovod.diagnose.wording import blame, last_lines, name
 from prefect_horovod.model.cause import Category, Cause, Sign
-from prefect_horovod.model.evidence import Evidence, Trigger
+from prefect_horovod.model.evidence import Evidence, HostEvidence, Trigger
 from prefect_horovod.model.folding import fold_hosts
 from prefect_horovod.model.result import Role
-from prefect_horovod.model.text import clip
+from prefect_horovod.model.text import clip, duration
 
 # A rank can work through prefetched data for this many seconds after its loader thread has died.
 _PREFETCH_SECONDS = 120
@@ -49,6 +49,10 @@ def diagnose(evidence: Evidence, signs: Sequence[Sign] = ()) -> Cause:
     """The first cause of a failed attempt. `signs` are the user's own, and outweigh ours."""
     if evidence.trigger in _DECIDED:
         return wording.cause(*_DECIDED[evidence.trigger])
+    return machines.with_last_errors(evidence, _first_cause(evidence, signs))
+
+
+def _first_cause(evidence: Evidence, signs: Sequence[Sign]) -> Cause:
     if found := _inner_launcher(evidence) or machines.lost_hosts(evidence):
         return found
     if evidence.trigger == "out_of_reach":
@@ -76,21 +80,23 @@ def _inner_launcher(evidence: Evidence) -> Cause | None:
 def _from_processes(evidence: Evidence, tails: Tails) -> Cause:
     failures = Failures(evidence, tails)
     first = failures.first()
-    died = mpi_died(evidence)
+    died = _mpi_died(evidence)
     # Ranks that lose their daemon give up with a bare status, or are killed.
     if first and first.match.weight >= Weight.OWN and not (died and first.unexplained):
         return first.cause()
     if found := _paused(evidence) or _dead_thread(evidence, failures):
         return found
     if died:
-        return mpi_failure(evidence, tails)
+        return _mpi_failure(evidence, tails)
+    if found := _dead_before_start(evidence, tails):
+        return found
     if first:
         return _behind(first, evidence, tails)
-    if evidence.trigger == "mpi_failed":
-        return mpi_failure(evidence, tails)
+    if _mpi_failed(evidence):
+        return _mpi_failure(evidence, tails)
     if evidence.trigger in ("no_start", "no_progress"):
         return _silence(evidence, tails)
-    return printed_cause(evidence, tails) or wording.cause("unknown", JOB_FAILED.summary, JOB_FAILED.fix)
+    return _printed_cause(evidence, tails) or wording.cause("unknown", JOB_FAILED.summary, JOB_FAILED.fix)
 
 
 def _behind(symptom: RankFault, evidence: Evidence, tails: Tails) -> Cause:
@@ -99,12 +105,12 @@ def _behind(symptom: RankFault, evidence: Evidence, tails: Tails) -> Cause:
         return left_early(left, "then failed")
     if symptom.match.sign is STALLED:
         return _silence(evidence, tails)
-    if symptom.match.weight == Weight.ECHO and evidence.trigger == "mpi_failed":
-        return mpi_failure(evidence, tails)
+    if symptom.match.weight == Weight.ECHO and _mpi_failed(evidence):
+        return _mpi_failure(evidence, tails)
     printed = tails.heaviest(evidence.ranks, Weight.LIKELY)
     if printed and printed.match.weight > symptom.match.weight and printed.match.sign is not RAISED:
         return printed.cause()
-    return printed_cause(evidence, tails, Weight.CAUSE) or symptom.cause()
+    return _printed_cause(evidence, tails, Weight.CAUSE) or symptom.cause()
 
 
 def _paused(evidence: Evidence) -> Cause | None:
@@ -137,7 +143,7 @@ def _dead_thread(evidence: Evidence, failures: Failures) -> Cause | None:
 
 def _silence(evidence: Evidence, tails: Tails) -> Cause:
     if (line := evidence.unmatched_line) and not tails.heaviest(evidence.ranks, Weight.STALL):
-        flowed = f"output flowed for {wording.duration(evidence.silence)}"
+        flowed = f"output flowed for {duration(evidence.silence)}"
         summary = f"{flowed}, but nothing matched the progress pattern"
         fix = "Correct the pattern (--progress). If the job was still starting, raise start_timeout."
         return wording.cause("hang", summary, fix, evidence=[f"The last line: {line}"])
@@ -151,7 +157,7 @@ def _silence(evidence: Evidence, tails: Tails) -> Cause:
     # A printed exception may have been handled. And if one rank is stuck, the network is not at fault.
     if printed and printed.match.sign is not RAISED and (printed.match.sign.local or not stuck):
         return printed.cause()
-    return stuck or printed_cause(evidence, tails) or never_started(evidence) or hang.nobody()
+    return stuck or _printed_cause(evidence, tails) or _never_started(evidence) or hang.nobody()
 
 
 def roles(evidence: Evidence, cause: Cause) -> dict[int, Role]:
@@ -171,9 +177,10 @@ def roles(evidence: Evidence, cause: Cause) -> dict[int, Role]:
     return found
 
 
-def printed_cause(evidence: Evidence, tails: Tails, least: Weight = Weight.LIKELY) -> Cause | None:
+def _printed_cause(evidence: Evidence, tails: Tails, least: Weight = Weight.LIKELY) -> Cause | None:
     """A cause in the logs of mpirun and the daemons, except their word on who died: we saw that."""
-    logs = [(host.name, host.daemon_log) for host in evidence.hosts if host.daemon_log]
+    hosts = evidence.hosts if evidence.launcher == "mpi" else _hosts_without_ranks(evidence)
+    logs = [(host.name, host.daemon_log) for host in hosts if host.daemon_log]
     printed = [(None, heaviest_first(scan_text(evidence.mpirun_log, tails.signs)))]
     found = [
         (match, host)
@@ -192,15 +199,37 @@ def printed_cause(evidence: Evidence, tails: Tails, least: Weight = Weight.LIKEL
     )
 
 
-def mpi_died(evidence: Evidence) -> bool:
+def _mpi_failed(evidence: Evidence) -> bool:
+    return evidence.launcher == "mpi" and evidence.trigger == "mpi_failed"
+
+
+def _hosts_without_ranks(evidence: Evidence) -> list[HostEvidence]:
+    started = {rank.host for rank in evidence.ranks if rank.started}
+    return [host for host in evidence.hosts if host.name not in started]
+
+
+def _dead_before_start(evidence: Evidence, tails: Tails) -> Cause | None:
+    """In a direct launch, a host's daemon explains a failure only if no rank ran there."""
+    failed = [host for host in _hosts_without_ranks(evidence) if host.daemon_failed]
+    if evidence.launcher == "mpi" or not failed:
+        return None
+    names = [host.name for host in failed]
+    summary = f"our process on {fold_hosts(names)} ended before any rank started there"
+    fix = "Read that host's daemon log, and look in its kernel log for what ended the process."
+    return _printed_cause(evidence, tails) or wording.cause(
+        "crash", summary, fix, [], names if len(names) == 1 else [], last_lines(failed[0].daemon_log)
+    )
+
+
+def _mpi_died(evidence: Evidence) -> bool:
     """Whether mpirun was killed, or one of its daemons failed."""
     daemon_failed = any(host.daemon_failed for host in evidence.hosts)
-    return evidence.trigger == "mpi_failed" and bool(evidence.mpirun_signal or daemon_failed)
+    return _mpi_failed(evidence) and bool(evidence.mpirun_signal or daemon_failed)
 
 
-def mpi_failure(evidence: Evidence, tails: Tails) -> Cause:
+def _mpi_failure(evidence: Evidence, tails: Tails) -> Cause:
     """Why mpirun or a daemon ended before the ranks did."""
-    if found := printed_cause(evidence, tails):
+    if found := _printed_cause(evidence, tails):
         return found
     lines = last_lines(evidence.mpirun_log, 12)
     if signal := evidence.mpirun_signal:
@@ -226,13 +255,17 @@ def mpi_failure(evidence: Evidence, tails: Tails) -> Cause:
     )
 
 
-def never_started(evidence: Evidence) -> Cause | None:
+def _never_started(evidence: Evidence) -> Cause | None:
     """The cause, if some ranks were never started."""
     unstarted = [rank for rank in evidence.ranks if not rank.started]
     if not unstarted:
         return None
     culprits = unstarted if len(unstarted) < len(evidence.ranks) else []
     whom = name(culprits) if culprits else "any rank"
-    summary = f"mpirun didn't start {whom} in {wording.duration(evidence.silence)}"
+    if evidence.launcher == "direct":
+        summary = f"we didn't see {whom} start in {duration(evidence.silence)}"
+        fix = "Check that the hosts answer over SSH, and that nothing in --setup or the work folder hangs."
+        return blame(culprits, "hang", summary, fix)
+    summary = f"mpirun didn't start {whom} in {duration(evidence.silence)}"
     fix = "Check that all TCP ports are open between the hosts, and that MPI uses the right interface."
     return blame(culprits, "hang", summary, fix, last_lines(evidence.mpirun_log, 12))

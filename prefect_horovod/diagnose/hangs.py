@@ -13,6 +13,7 @@ from prefect_horovod.diagnose.wording import blame, last_lines, name, numbers_of
 from prefect_horovod.model.cause import Cause
 from prefect_horovod.model.evidence import Evidence, RankEvidence
 from prefect_horovod.model.stacks import Frame, Process, StackGroup
+from prefect_horovod.model.text import duration
 
 _COLLECTIVE_FILE = re.compile(r"(?:^|/)(?:horovod|mpi4py|smdistributed)/|torch/distributed/|deepspeed/comm/")
 # Frameworks run collectives in the background, so a rank waits wherever it next needs a result.
@@ -146,7 +147,7 @@ class Hang:
 
     def nobody(self) -> Cause:
         """The cause of a hang that singles out no rank."""
-        silence = f"no rank made progress for {wording.duration(self._evidence.silence)}"
+        silence = f"no rank made progress for {duration(self._evidence.silence)}"
         stacks = [stack_of(group[0]) for group in self._groups.values()]
         if len(stacks) == 1 and stacks[0]:
             summary = f"{silence}, and all are stuck alike{wording.at(stacks[0])}, so none is to blame"
@@ -240,7 +241,7 @@ class Hang:
             summary += ", while the others wait"
         elif self._left:
             summary += ", after the others finished"
-        summary += f" (no progress for {wording.duration(self._evidence.silence)})"
+        summary += f" (no progress for {duration(self._evidence.silence)})"
         return blame(ranks, "hang", summary, fix, self._lines(ranks))
 
     def _lines(self, culprits: Ranks) -> list[str]:

@@ -14,12 +14,13 @@ from prefect_horovod.diagnose.wording import blame, hosts_of, name, numbers_of
 from prefect_horovod.model.cause import Cause, Finding
 from prefect_horovod.model.evidence import Evidence, HostEvidence, RankEvidence
 from prefect_horovod.model.folding import fold_hosts
-from prefect_horovod.model.text import clip, who
+from prefect_horovod.model.text import clip, counted, who
 
 _OOM_KILL = re.compile(r"(?:Killed process |oom-kill:.*\bpid=|Out of memory: Kill process )(\d+)")
 _LOADER_KILLED = re.compile(r"killed by signal: Killed|exited unexpectedly|BrokenProcessPool")
 _ON_GPU = re.compile(r"cuda|cudnn|cublas|nccl|gpu|SIG(?:SEGV|ABRT|BUS)", re.IGNORECASE)
 _ON_DISK = re.compile(r"OSError|SIGBUS|write|save")
+_MOST_LAST_ERRORS = 5
 _CONTAINED_XID = 94
 _PROGRAM_XIDS = (13, 31, 43)
 
@@ -74,6 +75,19 @@ def silent_hosts(evidence: Evidence, suspected: Cause) -> Cause | None:
     )
     fix = "Look at what ended its processes, such as a container that died, and restart or replace it."
     return wording.cause("host_lost", summary, fix, numbers_of(unseen), hosts_of(unseen), [suspected.summary])
+
+
+def with_last_errors(evidence: Evidence, cause: Cause) -> Cause:
+    """The cause, with why our last request failed to each host that it blames.
+
+    If it blames none, the hosts meant are those that are lost or silent, or whose ranks never started.
+    """
+    unstarted = {rank.host for rank in evidence.ranks if not rank.started}
+    meant = set(cause.hosts) or {h.name for h in evidence.hosts if h.lost or h.unheard or h.name in unstarted}
+    lines = [f"{h.name}: {h.last_error}" for h in evidence.hosts if h.last_error and h.name in meant]
+    if len(lines) > _MOST_LAST_ERRORS:
+        lines[_MOST_LAST_ERRORS:] = [f"... and {counted(len(lines) - _MOST_LAST_ERRORS, 'more host')}"]
+    return cause.model_copy(update={"evidence": wording.bounded(cause.evidence + lines)}) if lines else cause
 
 
 def _xids(host: HostEvidence, *codes: int) -> list[str]:

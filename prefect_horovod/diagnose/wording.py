@@ -26,10 +26,6 @@ def at(frames: Sequence[Frame]) -> str:
     return f" in {clip(str(frame), 200)}" if frame else ""
 
 
-def duration(seconds: float) -> str:
-    return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
-
-
 def cause(
     category: Category,
     summary: str,
@@ -42,17 +38,22 @@ def cause(
     summary = " ".join(clip(_masked(summary), 700).split())
     if not summary.startswith(("mpirun", "cuDNN")):
         summary = summary[:1].upper() + summary[1:]
-    lines = [line for line in evidence if line.strip()]
-    if len(lines) > MOST_LINES:
-        lines = [*lines[:8], "...", *lines[9 - MOST_LINES :]]
     return Cause(
         category=category,
         summary=summary + ("" if summary.endswith((".", "!", "?")) else "."),
         fix=fix,
         ranks=sorted(set(ranks)),
         hosts=list(dict.fromkeys(hosts)),
-        evidence=[clip(_masked(line)) for line in lines],
+        evidence=bounded(evidence),
     )
+
+
+def bounded(evidence: Iterable[str]) -> list[str]:
+    """At most `MOST_LINES` short lines: the first few and the last."""
+    lines = [line for line in evidence if line.strip()]
+    if len(lines) > MOST_LINES:
+        lines = [*lines[:8], "...", *lines[9 - MOST_LINES :]]
+    return [clip(_masked(line)) for line in lines]
 
 
 def _masked(text: str) -> str:

@@ -58,7 +58,19 @@ MISSING_PACKAGE = Signature(
     printed=Weight.HINT,
 )
 
+NO_MPIRUN = Signature(
+    "toolchain",
+    "the job uses MPI, but the hosts have no mpirun on the PATH",
+    "Put mpirun on the PATH with --setup, or name it with --mpirun. If the job only imports MPI and needs "
+    "none, give --launcher direct.",
+    "prefect-horovod-found-no-mpirun",
+    Weight.ROOT,
+    local=False,
+)
+"""Without mpirun, ranks get this text as the name of an MPI component, so that MPI_Init fails and says it."""
+
 SIGNS = (
+    NO_MPIRUN,
     MISSING_PROGRAM,
     Signature(
         "toolchain",
@@ -131,7 +143,7 @@ SIGNS = (
     Signature(
         "toolchain",
         "the MPI installations don't fit each other or the command line",
-        "Use one MPI, at one version, for mpirun, every host and the build of Horovod or mpi4py.",
+        "Use one MPI, at one version, on every host and for the build of Horovod or mpi4py.",
         """
         different version of Open MPI
         Open MPI detected a mismatch in
