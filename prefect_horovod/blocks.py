@@ -1,6 +1,5 @@
 """The block that stores a cluster. A server finds it through the `prefect.collections` entry point."""
 
-import re
 from typing import Any
 
 from prefect.blocks.core import Block
@@ -9,13 +8,9 @@ from pydantic import ConfigDict, Field, SecretStr, field_validator, model_valida
 from prefect_horovod.hosts import Allocation, AnyHostSource, provision, source_for
 from prefect_horovod.hosts.parsing import MAX_HOSTS
 from prefect_horovod.model.host import SSHSettings
+from prefect_horovod.model.text import mend_pasted_key
 
 __all__ = ["Cluster"]
-
-_KEY_ON_ONE_LINE = re.compile(
-    r"\s*(-----BEGIN [A-Z ]+-----) *(?:(Proc-Type: 4,ENCRYPTED) *(DEK-Info: [\w-]+,(?:[0-9A-F]{16}){1,2}))?"
-    r"([A-Za-z0-9+/= ]+)(-----END [A-Z ]+-----)\s*"
-)
 
 
 class Cluster(Block):
@@ -75,9 +70,7 @@ class Cluster(Block):
     @classmethod
     def _mends_a_pasted_key(cls, ssh: SSHSettings) -> SSHSettings:
         # The UI's field for a secret has one line, so a key that is pasted there loses its line ends.
-        pasted = ssh.private_key and _KEY_ON_ONE_LINE.fullmatch(ssh.private_key.get_secret_value())
-        if not pasted:
+        pasted = ssh.private_key.get_secret_value() if ssh.private_key else ""
+        if not pasted or "\n" in pasted.strip():
             return ssh
-        begin, *headers, body, end = pasted.groups()
-        lines = [begin, *([*headers, ""] if headers[0] else []), body.replace(" ", ""), end, ""]
-        return ssh.model_copy(update={"private_key": SecretStr("\n".join(lines))})
+        return ssh.model_copy(update={"private_key": SecretStr(mend_pasted_key(pasted))})

@@ -14,6 +14,7 @@ from prefect_horovod.model.job import Job
 from prefect_horovod.model.result import Result
 from prefect_horovod.model.run_folder import RunFolder
 from prefect_horovod.prefect_api import is_temporary, some_api
+from prefect_horovod.prefect_compat import engine_modules
 from prefect_horovod.preflight import Checks
 from prefect_horovod.run import Policy
 from prefect_horovod.tasks import preflight, train
@@ -56,9 +57,10 @@ def run_in_a_flow(
 
 def _quieten_the_engine() -> None:
     """In the terminal only. It would repeat a failure's message for each task, before our own account."""
+    engines = engine_modules()
 
     def is_worth_showing(record: logging.LogRecord) -> bool:
-        if record.module not in ("task_engine", "flow_engine"):
+        if record.module not in engines:
             return True
         return bool(record.exc_info) or (record.getMessage().startswith("View at") and not is_temporary.get())
 

@@ -21,6 +21,7 @@ import httpx
 from prefect.client.orchestration import get_client
 from prefect.settings import get_current_settings, temporary_settings
 
+from prefect_horovod import prefect_compat
 from prefect_horovod.model.errors import HorovodError
 
 is_temporary = ContextVar("is_temporary", default=False)
@@ -43,7 +44,7 @@ def some_api() -> Iterator[None]:
         token = is_temporary.set(True)
         try:
             yield
-            _deliver_events()
+            prefect_compat.drain_workers(_EXIT_TIMEOUT)
         finally:
             is_temporary.reset(token)
 
@@ -57,14 +58,6 @@ def errors_explained() -> Iterator[None]:
         url = httpx.URL(get_current_settings().api.url or "").copy_with(userinfo=b"")
         reason = str(error).partition("\n")[0] or type(error).__name__
         raise HorovodError(f"Prefect's API at {url} can't be used: {reason}") from None
-
-
-def _deliver_events() -> None:
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
-
-    for worker in (EventsWorker, APILogWorker):
-        worker.drain_all(timeout=_EXIT_TIMEOUT)
 
 
 @contextmanager
@@ -113,11 +106,12 @@ def _wait_until_ready(server: "subprocess.Popen[bytes]", url: str, log: IO[bytes
 
 
 def _serve(descriptor: int) -> None:
-    """Until standard input ends, as it does when the launcher is gone."""
+    """Serve the API until standard input ends, as it does when the launcher is gone."""
     import uvicorn
-    from prefect.server.api.server import create_app
 
-    server = uvicorn.Server(uvicorn.Config(create_app(ephemeral=True), log_level="error", lifespan="on"))
+    if not (app := prefect_compat.server_app()):
+        sys.exit(1)  # The launcher shows the warning, which is our last line.
+    server = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="on"))
     # Two servers that start at once would both migrate the database.
     turn = open(get_current_settings().home / "prefect-horovod.lock", "w")  # noqa: SIM115
     fcntl.flock(turn, fcntl.LOCK_EX)

@@ -11,9 +11,10 @@ from airflow.sdk.log import mask_secret
 from pydantic import ValidationError
 
 from prefect_horovod.airflow.connection import read_connection
-from prefect_horovod.airflow.killable import Killable, Killed
 from prefect_horovod.airflow.retries import is_worth_a_retry, may_run_again
 from prefect_horovod.hosts import Allocation, HostSource, provision
+from prefect_horovod.loop_thread import Killed
+from prefect_horovod.loop_thread import LoopThread as Killable
 from prefect_horovod.model.base import first_problem
 from prefect_horovod.model.errors import BadInput, Failure, PreflightFailed
 from prefect_horovod.model.host import SSHSettings

@@ -1,4 +1,4 @@
-"""Plain text that several parts share: bounded lines, counts, durations, ranks and signals."""
+"""Plain text that several parts share: bounded lines, counts, durations, ranks, signals and pasted keys."""
 
 import re
 from collections.abc import Sequence
@@ -9,6 +9,12 @@ MOST_LINES = 40
 LINE_CHARS = 400
 _UNPRINTABLE = re.compile(
     r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+_LINE_END = r"(?:\s|\\[rn])"
+_PRIVATE_KEY = re.compile(
+    rf"(-----BEGIN [A-Z ]+-----)(?:{_LINE_END}*(Proc-Type: 4,ENCRYPTED){_LINE_END}*"
+    rf"(DEK-Info: (?:DES[\w-]*,[0-9A-F]{{16}}|[\w-]+,(?:[0-9A-F]{{16}}){{1,2}})))?"
+    rf"((?:[\w+/=]|{_LINE_END})+)(-----END [A-Z ]+-----)"
 )
 _SIGNALS = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT STOP"
 _SIGNAL_NAMES = {n: f"SIG{name}" for n, name in enumerate(_SIGNALS.split(), 1)} | {
@@ -69,3 +75,11 @@ def signal_name(signal: str | int) -> str:
 def shell_signal(status: int | None) -> str | None:
     """The signal that a shell's exit status stands for: it exits with 128 + N for signal N."""
     return _SIGNAL_NAMES.get(status - 128) if status else None
+
+
+def mend_pasted_key(text: str) -> str:
+    """A private key with its line ends, which a one-line field drops, makes spaces of, or spells as \\n."""
+    if not (found := _PRIVATE_KEY.search(text)):
+        return text
+    begin, *headers, body, end = found.groups()
+    return "\n".join([begin, *([*headers, ""] if headers[0] else []), re.sub(_LINE_END, "", body), end, ""])

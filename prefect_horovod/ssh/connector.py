@@ -1,19 +1,17 @@
 """Opens SSH connections. The configuration, keys and jump hosts are shared by all hosts."""
 
 import asyncio
-import fnmatch
 import random
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import cache, cached_property
+from typing import Any
 
 import asyncssh
-from asyncssh.encryption import get_encryption_algs
-from asyncssh.kex import get_kex_algs
-from asyncssh.mac import get_mac_algs
 
 from prefect_horovod.model.host import Host, SSHSettings
+from prefect_horovod.ssh import compat
 from prefect_horovod.ssh.config import Destination, SSHConfig, destination
 from prefect_horovod.ssh.errors import (
     BROKEN,
@@ -97,7 +95,7 @@ class SshConnector:
                 try:
                     return await self._log_in(route, credentials, check)
                 except asyncssh.HostKeyNotVerifiable as error:
-                    if not (check.expects_certificate and "CA key is not trusted" in str(error)):
+                    if not (check.expects_certificate and compat.is_unknown_authority(error)):
                         raise LoginFailed(check.explain(error)) from None
                     use_certificates = False  # As in OpenSSH, the bare key may still be one that we know.
                 except (TimeoutError, OSError, ValueError, asyncssh.Error) as error:
@@ -137,9 +135,9 @@ class SshConnector:
                 password=self._ssh.password.get_secret_value() if self._ssh.password else None,
                 client_keys=credentials.copies() or None,
                 agent_path=None,
-                encryption_algs=_supported(to.options.get("ciphers"), get_encryption_algs()) or _FAST_CIPHERS,
-                kex_algs=_supported(to.options.get("kexalgorithms"), get_kex_algs()) or (),
-                mac_algs=_supported(to.options.get("macs"), get_mac_algs()) or (),
+                encryption_algs=_supported(to.options.get("ciphers"), "encryption_algs") or _FAST_CIPHERS,
+                kex_algs=_supported(to.options.get("kexalgorithms"), "kex_algs") or (),
+                mac_algs=_supported(to.options.get("macs"), "mac_algs") or (),
                 compression_algs=["none", "zlib@openssh.com"],
                 # An agent answers pings of ours. A jump host has none.
                 keepalive_interval=_JUMP_KEEPALIVE_SECONDS if to.is_jump else 0,
@@ -166,8 +164,15 @@ class _Client(asyncssh.SSHClient):
         self._route.close()
 
 
-def _supported(choice: str, possible: list[bytes]) -> str:
-    """A configuration's list of algorithms, without those that only OpenSSH has."""
-    listed = choice.lstrip("+-^")
-    names = [name for name in listed.split(",") if name and fnmatch.filter(possible, name.encode())]
+@cache
+def _supported(choice: str, option: str) -> str:
+    """A configuration's list of algorithms for an option of asyncssh's, less those that only OpenSSH has."""
+    listed, names = choice.lstrip("+-^"), []
+    for name in filter(None, listed.split(",")):
+        wanted: dict[str, Any] = {option: name}
+        with suppress(ValueError):  # asyncssh refuses a name that it lacks.
+            asyncssh.SSHClientConnectionOptions(
+                config=None, username="-", client_keys=None, x509_trusted_certs=None, **wanted
+            )
+            names.append(name)
     return choice.removesuffix(listed) + ",".join(names) if names else ""

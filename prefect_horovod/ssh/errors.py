@@ -1,6 +1,5 @@
 """The errors of reaching a host. Each way in which a log-in fails has its own words and its own fix."""
 
-import asyncio
 import errno
 import re
 import socket
@@ -17,7 +16,6 @@ NO_PYTHON = "prefect-horovod: no Python"
 BROKEN = (OSError, asyncssh.Error)
 """What reading or writing raises once a connection has ended."""
 
-_TIMEOUTS = (TimeoutError, asyncio.TimeoutError)
 _HANG_UPS = (ConnectionResetError, BrokenPipeError, asyncssh.ConnectionLost)
 _PYTHON_2 = "-h' for more information"
 
@@ -54,7 +52,7 @@ def login_failure(route: Route, credentials: Credentials, error: Exception) -> L
         summary, fix = _refusal(
             to.user, credentials, gave_up=not isinstance(error, asyncssh.PermissionDenied)
         )
-    elif route.complaint and isinstance(error, _HANG_UPS + _TIMEOUTS):
+    elif route.complaint and isinstance(error, (*_HANG_UPS, TimeoutError)):
         summary = f"The ProxyCommand for {{hosts}} failed: {route.complaint}"
         fix = "Run that command from the SSH configuration on the launcher, and mend it."
     elif isinstance(error, socket.gaierror) or re.search("not known|resolution|No address", words):
@@ -68,12 +66,12 @@ def login_failure(route: Route, credentials: Credentials, error: Exception) -> L
     ):
         summary = f"There is no route from {source} to {{hosts}}."
         fix = f"Check that it is powered on, and that the network of {source} reaches it, or use a jump host."
-    elif isinstance(error, _TIMEOUTS) and route.has_arrived:
+    elif isinstance(error, TimeoutError) and route.has_arrived:
         summary = f"{{hosts}} took the connection on port {to.port}, but the log-in stalled."
         fix = (
             "Check that sshd is what listens there, and look for overload, a hung home folder or a wrong MTU."
         )
-    elif isinstance(error, _TIMEOUTS) or "timed out" in words:
+    elif isinstance(error, TimeoutError) or "timed out" in words:
         summary = f"{{hosts}} didn't answer on port {to.port}: it is down, or a firewall drops the packets."
         fix = f"Check that it is up, and allow inbound TCP port {to.port} from {source} to it."
     elif isinstance(error, _HANG_UPS):

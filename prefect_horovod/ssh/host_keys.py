@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import asyncssh
-from asyncssh.known_hosts import SSHKnownHosts
-from asyncssh.public_key import get_default_certificate_algs, get_default_public_key_algs
+from asyncssh import SSHKnownHosts
 
 from prefect_horovod.model.cause import Cause
+from prefect_horovod.ssh import compat
 from prefect_horovod.ssh.config import Destination, read_text
 
 
@@ -83,10 +83,10 @@ class HostKeyCheck:
 
     def algorithms(self) -> list[str]:
         """The host key algorithms to ask for. Those of known keys lead, or the host might show another."""
-        certificates = get_default_certificate_algs() if self.expects_certificate else []
-        preferred = [name for key in self._keys + self._vouched for name in key.sig_algorithms]
-        others = sorted(get_default_public_key_algs(), key=lambda name: name != b"ssh-ed25519")
-        return [name.decode() for name in (*certificates, *preferred, *others)]
+        certificates = compat.host_certificate_algorithms() if self.expects_certificate else []
+        preferred = [name.decode() for key in self._keys + self._vouched for name in key.sig_algorithms]
+        others = sorted(compat.host_key_algorithms(), key=lambda name: name != "ssh-ed25519")
+        return [*certificates, *preferred, *others]
 
     def accepts(self, key: asyncssh.SSHKey) -> bool:
         """Whether to accept a key that is neither trusted nor revoked."""
@@ -104,7 +104,7 @@ class HostKeyCheck:
         name, file = self._to.host.name, self._known_hosts.paths[0]
         shown = f"{self._shown.get_algorithm()} {self._shown.get_fingerprint()}" if self._shown else ""
         if not shown:
-            summary = f"The host key of {name} is refused: {str(error).partition(' for host ')[0].lower()}."
+            summary = f"The host key of {name} is refused: {compat.refusal_reason(error)}."
             fix = f"Have its owner give it a new key or certificate, or look at the @revoked lines in {file}."
         elif self._keys:
             summary = f"The host key of {name} has changed: it is now {shown}."

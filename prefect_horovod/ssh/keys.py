@@ -1,6 +1,7 @@
 """The keys that we offer at a log-in: given ones, the configuration's, ssh-agent's and the default ones."""
 
 import asyncio
+import base64
 import copy
 import os
 import re
@@ -14,12 +15,12 @@ from asyncssh import SSHKeyPair
 
 from prefect_horovod.model.errors import BadInput
 from prefect_horovod.model.host import SSHSettings
+from prefect_horovod.model.text import mend_pasted_key
+from prefect_horovod.ssh import compat
 from prefect_horovod.ssh.config import Destination, Options, read_text
 
 _DEFAULT_FILES = [f"~/.ssh/id_{kind}" for kind in ("ed25519", "ecdsa", "rsa", "ed25519_sk", "ecdsa_sk")]
 _AGENT_TIMEOUT = 3
-# Pasted into a one-line field, a key loses its line ends, or has them spelt as \n.
-_FLATTENED = re.compile(r"(-----BEGIN [A-Z ]+-----)((?:[\w+/=\s]|\\[rn])+)(-----END [A-Z ]+-----)")
 
 
 @dataclass(frozen=True)
@@ -122,19 +123,13 @@ class Keyring:
         return [self._unlock(path, text, read_text(f"{path}.pub")) for path, text in texts.items() if text]
 
     def _import(self, name: str, text: str, public_text: str) -> _KeyFile:
-        if found := _FLATTENED.search(text):
-            text = "\n".join([found[1], re.sub(r"\s|\\[rn]", "", found[2]), found[3], ""])
+        text = mend_pasted_key(text)
         passphrase = self._ssh.passphrase.get_secret_value() if self._ssh.passphrase else None
         try:
             key = asyncssh.import_private_key(text.encode(), passphrase)
             return _KeyFile(name, key, key.public_data)
         except ValueError as error:
-            if str(error).startswith("Passphrase must"):
-                problem = "is locked: give its passphrase, or add it to ssh-agent"
-            elif re.search("passphrase|decrypt", str(error)):
-                problem = "doesn't open with the passphrase given"
-            else:
-                problem = "is not a private key in OpenSSH's format or PEM"
+            problem = compat.key_problem(error)
         for candidate in (text, public_text):
             with suppress(ValueError):
                 return _KeyFile(
@@ -153,7 +148,8 @@ async def _agent_keys(options: Options, credentials: Credentials) -> AsyncIterat
         keys: Sequence[SSHKeyPair] = []
         try:
             if path:
-                keys = await asyncio.wait_for(agent.get_keys(), _AGENT_TIMEOUT)
+                async with asyncio.timeout(_AGENT_TIMEOUT):
+                    keys = await agent.get_keys()
         except (TimeoutError, ValueError):
             credentials.passed_over.append(f"the ssh-agent at {path} doesn't answer")
         yield keys
@@ -172,7 +168,8 @@ def _public_part(key: SSHKeyPair) -> bytes:
     if not key.has_cert:
         return key.public_data
     with suppress(ValueError):
-        return asyncssh.public_key.decode_ssh_certificate(key.public_data).key.public_data
+        line = key.algorithm + b" " + base64.b64encode(key.public_data)
+        return asyncssh.import_certificate(line).key.public_data
     return b""
 
 

@@ -58,7 +58,8 @@ class Direct(Route):
                 factory, address, self.to.port, local_addr=(source, 0) if source else None
             )
             try:
-                return await asyncio.wait_for(opening, self.to.connect_timeout / len(addresses))
+                async with asyncio.timeout(self.to.connect_timeout / len(addresses)):
+                    return await opening
             except (TimeoutError, OSError) as error:
                 problems.append(error)
         raise problems[0]
@@ -68,7 +69,8 @@ class Direct(Route):
         family = _FAMILIES.get(self.to.options.get("addressfamily"), socket.AF_UNSPEC)
         looking = asyncio.get_running_loop().getaddrinfo(self.to.address, None, family=family)
         try:
-            found = await asyncio.wait_for(looking, self.to.connect_timeout)
+            async with asyncio.timeout(self.to.connect_timeout):
+                found = await looking
         except (TimeoutError, UnicodeError):
             raise socket.gaierror from None
         return list(dict.fromkeys(str(each[4][0]) for each in sorted(found, key=lambda each: each[0])))
@@ -82,8 +84,8 @@ class ThroughJump(Route):
         self._jump = jump
 
     async def _open(self, factory: Factory) -> Any:
-        opening = self._jump.create_connection(factory, self.to.address, self.to.port)
-        return await asyncio.wait_for(opening, self.to.connect_timeout)
+        async with asyncio.timeout(self.to.connect_timeout):
+            return await self._jump.create_connection(factory, self.to.address, self.to.port)
 
 
 class ThroughCommand(Route):

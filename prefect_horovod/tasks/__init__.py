@@ -16,6 +16,7 @@ from prefect_horovod.hosts import Allocation
 from prefect_horovod.model.errors import HorovodError, TrainingFailed
 from prefect_horovod.model.job import Job
 from prefect_horovod.model.result import Result
+from prefect_horovod.prefect_compat import state_result
 from prefect_horovod.preflight import Checks, Report
 from prefect_horovod.run import Policy
 from prefect_horovod.tasks import keys
@@ -104,7 +105,7 @@ def launch(
 
 def should_retry(task: Task[..., Any], task_run: TaskRun, state: State[Any]) -> bool:
     """A retry condition for `launch`: true unless another attempt would end in the same way."""
-    error = state.result(raise_on_failure=False, _sync=True)  # type: ignore[call-overload]
+    error = state_result(state)
     return isinstance(error, TrainingFailed) and error.retryable
 
 

@@ -1,20 +1,19 @@
 """Tells a Cancel, which ends the job, from a worker's eviction, which leaves it running."""
 
-import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 from uuid import UUID
 
 import httpx
-from prefect._internal.concurrency.cancellation import CancelledError as TimedOut
-from prefect._internal.control_listener import get_intent
 from prefect.client.orchestration import get_client
 from prefect.context import FlowRunContext
 from prefect.exceptions import PrefectException, TerminationSignal
+from prefect.settings import temporary_settings
 from prefect.states import Cancelled
 
+from prefect_horovod import prefect_compat
 from prefect_horovod.artifacts.context import start_thread
 
 _POLL_SECONDS = 3
@@ -29,7 +28,8 @@ class CancelWatch:
         flow_run = context.flow_run if context else None
         self._flow_run_id = flow_run.id if flow_run else None
         self._run_count = flow_run.run_count if flow_run else 0
-        self._is_deployed = bool(flow_run and flow_run.deployment_id) or _has_a_runner()
+        self._is_deployed = bool(flow_run and flow_run.deployment_id) or prefect_compat.has_a_runner()
+        self._parent_task_run_id = flow_run.parent_task_run_id if flow_run else None
         self._on_cancel = on_cancel
         self._closed = threading.Event()
         self.noticed = False
@@ -42,8 +42,15 @@ class CancelWatch:
     def ends_the_job(self, interruption: BaseException) -> bool:
         """Whether to stop the job. Not for a fault of ours, nor for a SIGTERM of unknown reason."""
         if isinstance(interruption, TerminationSignal):
-            return not self._is_deployed or self.noticed or get_intent() == "cancel" or self._ask_briefly()
-        return isinstance(interruption, KeyboardInterrupt | SystemExit | TimedOut)
+            return (
+                not self._is_deployed
+                or self.noticed
+                or prefect_compat.is_cancel_signalled()
+                or self._ask_briefly()
+            )
+        return isinstance(interruption, KeyboardInterrupt | SystemExit) or prefect_compat.is_timeout(
+            interruption
+        )
 
     def is_running_elsewhere(self) -> bool:
         """Whether this same flow run has been started again, on a worker that now owns its state."""
@@ -57,13 +64,26 @@ class CancelWatch:
 
     def _poll(self) -> None:
         seen_before = False
+        self._look_for_deployed_parent()
         while not self._closed.wait(_POLL_SECONDS):
+            self._look_for_deployed_parent()
             seen = _is_cancelled(self._flow_run_id)
             # A runner that is well has had its turn by the second look.
             if seen and seen_before and not self._closed.is_set():
                 self.noticed = True
                 return self._on_cancel()
             seen_before = seen
+
+    def _look_for_deployed_parent(self) -> None:
+        """Without the runner's mark, a deployed run's subflow would take an eviction for a Ctrl-C."""
+        while self._parent_task_run_id and not self._is_deployed:
+            task_run = _read("/task_runs/{id}", self._parent_task_run_id)
+            if not (parent := task_run.get("flow_run_id") and _read_flow_run(task_run["flow_run_id"])):
+                return  # Until the next poll.
+            self._parent_task_run_id = parent.get("parent_task_run_id")
+            if parent.get("deployment_id"):
+                self._is_deployed = True
+                prefect_compat.warn_of_unmarked_runner()
 
     def _ask_briefly(self) -> bool:
         answers: list[bool] = []
@@ -73,19 +93,20 @@ class CancelWatch:
         return any(answers)
 
 
-def _has_a_runner() -> bool:
-    """So that a subflow of a deployed run counts as deployed."""
-    return "PREFECT__FLOW_RUN_ID" in os.environ
-
-
 def _is_cancelled(flow_run_id: UUID | None) -> bool:
     return _read_flow_run(flow_run_id).get("state_type") in ("CANCELLING", "CANCELLED")
 
 
 def _read_flow_run(flow_run_id: UUID | None) -> dict[str, Any]:
-    with suppress(Exception), get_client(sync_client=True) as client:
-        # Without the client's retries, whose back-off would outlast the outage.
-        url = f"{str(client.api_url).rstrip('/')}/flow_runs/{flow_run_id}"
-        request = client._client.build_request("GET", url, timeout=_ASK_TIMEOUT)
-        return dict(httpx.Client.send(client._client, request).json())
+    return _read("/flow_runs/{id}", flow_run_id)
+
+
+def _read(path: Literal["/flow_runs/{id}", "/task_runs/{id}"], run_id: UUID | None) -> dict[str, Any]:
+    """Empty if the API doesn't say. There are no retries, whose back-off would outlast an outage."""
+    with (
+        suppress(Exception),
+        temporary_settings({"client.max_retries": 0}),
+        get_client({"timeout": _ASK_TIMEOUT}, sync_client=True) as client,
+    ):
+        return dict(client.request("GET", path, path_params={"id": run_id}).json())
     return {}

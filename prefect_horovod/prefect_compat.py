@@ -1,0 +1,96 @@
+"""All that we use of Prefect's and Python's private parts.
+
+Each is looked up when it is first needed. If it is gone, a warning names the feature that suffers, once.
+"""
+
+import importlib
+import logging
+import os
+import threading
+from functools import cache
+from operator import attrgetter
+from typing import Any
+
+from prefect.client.schemas import State
+
+from prefect_horovod.loop_thread import LoopThread
+
+_ENGINES = ("task_engine", "flow_engine")
+
+
+def is_cancel_signalled() -> bool:
+    """Whether the runner has said that its SIGTERM is a Cancel. False if we can't tell."""
+    loss = "a Cancel stops the job only if Prefect's API confirms it"
+    get_intent = _find("prefect._internal.control_listener", "get_intent", loss)
+    try:
+        return bool(get_intent and get_intent() == "cancel")
+    except Exception:
+        _warn("get_intent", loss)
+        return False
+
+
+def is_timeout(error: BaseException) -> bool:
+    """Whether this is how `timeout_seconds` interrupts a flow or a task. False if we can't tell."""
+    loss = "after a flow's or a task's timeout_seconds, the job runs on until its lease ends"
+    kind = _find("prefect._internal.concurrency.cancellation", "CancelledError", loss)
+    return isinstance(kind, type) and isinstance(error, kind)
+
+
+def has_a_runner() -> bool:
+    """Whether a runner has started this process, as it does for a deployment's flow and its subflows."""
+    return "PREFECT__FLOW_RUN_ID" in os.environ
+
+
+def warn_of_unmarked_runner() -> None:
+    """For a deployed run that `has_a_runner` has missed."""
+    _warn("PREFECT__FLOW_RUN_ID", "a subflow asks Prefect's API whether its SIGTERM may be an eviction")
+
+
+def state_result(state: State[Any]) -> Any:
+    """A state's result or exception. `State.result` would return a coroutine in an async caller."""
+    return LoopThread().run(state.aresult(raise_on_failure=False))
+
+
+def main_thread_exception() -> BaseException | None:
+    """The exception that the main thread is handling. None if we can't tell."""
+    current = _find("sys", "_current_exceptions", "a submitted task doesn't notice Ctrl-C or SIGTERM")
+    handled = current().get(threading.main_thread().ident) if current else None
+    error = handled[1] if isinstance(handled, tuple) else handled  # A tuple before Python 3.12.
+    return error if isinstance(error, BaseException) else None
+
+
+def engine_modules() -> list[str]:
+    """The values of `LogRecord.module` in the log lines of Prefect's engines."""
+    loss = "the terminal repeats a failure's message for each task"
+    return [name for name in _ENGINES if _find(f"prefect.{name}", "__name__", loss)]
+
+
+def drain_workers(timeout: float) -> None:
+    """Wait until Prefect has sent the events and log lines that it holds."""
+    for module, worker, what in (
+        ("prefect.events.worker", "EventsWorker", "task states"),
+        ("prefect.logging.handlers", "APILogWorker", "log lines"),
+    ):
+        if drain := _find(module, f"{worker}.drain_all", f"the temporary server may miss the last {what}"):
+            drain(timeout=timeout)
+
+
+def server_app() -> Any:
+    """Prefect's API as an ASGI application. None if it can't be had."""
+    loss = "there is no temporary server: run `prefect server start`, and set PREFECT_API_URL"
+    create_app = _find("prefect.server.api.server", "create_app", loss)
+    return create_app and create_app(ephemeral=True)
+
+
+@cache
+def _find(module: str, name: str, loss: str) -> Any:
+    try:
+        return attrgetter(name)(importlib.import_module(module))
+    except (ImportError, AttributeError):
+        _warn(f"{module}.{name}".removesuffix(".__name__"), loss)
+        return None
+
+
+@cache
+def _warn(name: str, loss: str) -> None:
+    logging.getLogger(__name__).warning("%s is missing or has changed, so %s.", name, loss)
