@@ -18,6 +18,7 @@ BROKEN = (OSError, asyncssh.Error)
 
 _HANG_UPS = (ConnectionResetError, BrokenPipeError, asyncssh.ConnectionLost)
 _PYTHON_2 = "-h' for more information"
+_PROHIBITED = 1  # SSH_OPEN_ADMINISTRATIVELY_PROHIBITED, in RFC 4254.
 
 
 class RemoteError(HorovodError):
@@ -44,7 +45,7 @@ def login_failure(route: Route, credentials: Credentials, error: Exception) -> L
     # Through a jump host, all that we get is its sshd's words.
     words = error.reason if isinstance(error, asyncssh.ChannelOpenError) else ""
     source = to.jump.host.name if to.jump else "the launcher"
-    if to.jump and getattr(error, "code", None) == asyncssh.OPEN_ADMINISTRATIVELY_PROHIBITED and words:
+    if to.jump and getattr(error, "code", None) == _PROHIBITED and words:
         fix = "Set AllowTcpForwarding, and PermitOpen if it is there, in the sshd_config of the jump host."
         summary = f"The jump host {source} doesn't allow connections through it."
         return LoginFailed(Cause(category="ssh", summary=summary, fix=fix, hosts=[source]))
