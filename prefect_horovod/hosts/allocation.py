@@ -1,20 +1,26 @@
-"""From a source to the hosts that a job may use."""
+"""The hosts that a job may use, and how they are got from a source."""
 
 import asyncio
 import os
 import time
 from collections import Counter
 from datetime import datetime
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field, TypeAdapter, field_serializer, field_validator, model_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, field_serializer, field_validator, model_validator
 
-from prefect_horovod.hosts.discovery import as_hosts
+from prefect_horovod.hosts.discovery import DiscoveryCommand, PythonSource, as_hosts
+from prefect_horovod.hosts.ec2 import EC2Instances
 from prefect_horovod.hosts.parsing import MAX_HOSTS, EmptyList
 from prefect_horovod.hosts.slurm import SlurmJob, slurm_job
-from prefect_horovod.hosts.sources import HostFile, HostSource, unavailable
-from prefect_horovod.hosts.spec import source_for
-from prefect_horovod.hosts.stored import AnyHostSource, by_name
+from prefect_horovod.hosts.sources import (
+    HostFile,
+    HostList,
+    HostSource,
+    SchedulerHosts,
+    source_for,
+    unavailable,
+)
 from prefect_horovod.model.base import Settings
 from prefect_horovod.model.errors import BadInput, Failure, HorovodError
 from prefect_horovod.model.folding import fold_hosts
@@ -22,7 +28,39 @@ from prefect_horovod.model.host import Host, SSHSettings
 
 # For a source that has no `timeout` field of its own.
 ANSWER_TIMEOUT = 120.0
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 5.0
+_BUILT_IN = (HostList, HostFile, SchedulerHosts, DiscoveryCommand, EC2Instances, PythonSource)
+
+
+def _by_name(source: HostSource) -> HostSource:
+    """A user's subclass as its import path and its fields. A built-in source stays as it is."""
+    if type(source) in _BUILT_IN:
+        return source
+    settings: dict[str, Any] = {"timeout": source.timeout} if hasattr(source, "timeout") else {}
+    return PythonSource.model_construct(
+        target=f"{type(source).__module__}:{type(source).__qualname__}",
+        arguments=source.model_dump(mode="json"),
+        **settings,
+    )
+
+
+def _storable(value: object) -> object:
+    if not isinstance(value, HostSource) or type(value) in _BUILT_IN:
+        return value
+    name = type(value).__qualname__
+    if "<locals>" in name:
+        raise ValueError(f"{name} can't be imported again: define it at the top level of a module")
+    if type(value).model_validate(value.model_dump(mode="json")) != value:
+        raise ValueError(f"the fields of {name} don't survive as JSON: load secrets inside list_hosts")
+    return _by_name(value)
+
+
+# A source in the form in which a block stores it.
+AnyHostSource = Annotated[
+    HostList | HostFile | SchedulerHosts | DiscoveryCommand | EC2Instances | PythonSource,
+    Field(discriminator="kind"),
+    BeforeValidator(_storable),
+]
 
 
 class Allocation(Settings):
@@ -54,7 +92,7 @@ class Allocation(Settings):
 
     @field_serializer("source")
     def _dump_source(self, source: HostSource | None) -> dict[str, Any] | None:
-        return by_name(source).model_dump(mode="json") if source else None
+        return _by_name(source).model_dump(mode="json") if source else None
 
 
 async def provision(
@@ -96,7 +134,7 @@ async def provision(
 
 async def _wait_for(source: HostSource, count: int | None, wait: float) -> list[Host]:
     deadline = time.monotonic() + wait
-    pause = _FIRST_PAUSE
+    pause = _FIRST_PAUSE_SECONDS
     while True:
         try:
             listed = await _ask(source)
@@ -110,7 +148,7 @@ async def _wait_for(source: HostSource, count: int | None, wait: float) -> list[
         if left <= 0:
             raise _too_few(listed, count, wait)
         await asyncio.sleep(min(pause, left))
-        pause = min(pause * 2, _LONGEST_PAUSE)
+        pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
 
 
 def _too_few(listed: list[Host], count: int | None, wait: float) -> Failure:

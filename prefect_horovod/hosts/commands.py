@@ -13,7 +13,8 @@ import psutil
 
 from prefect_horovod.hosts.files import MAX_BYTES
 
-_POLL = 0.01
+_POLL_SECONDS = 0.01
+_KILL_TIMEOUT = 1
 
 
 async def run_command(
@@ -32,7 +33,7 @@ async def run_command(
                     break
                 if time.monotonic() > deadline:
                     raise TimeoutError
-                await asyncio.sleep(_POLL)
+                await asyncio.sleep(_POLL_SECONDS)
         finally:
             _end_session(process)
         out.seek(0)
@@ -43,12 +44,23 @@ async def run_command(
 
 
 def _end_session(leader: subprocess.Popen[bytes]) -> None:
-    """The whole session, since `timeout` and shells with job control make process groups of their own."""
+    """Kill the whole session, since `timeout` and shells with job control make groups of their own."""
     with contextlib.suppress(OSError):
-        os.killpg(leader.pid, signal.SIGKILL)
-    for pid in psutil.pids():
-        with contextlib.suppress(OSError):
-            if pid and os.getsid(pid) == leader.pid:
-                os.killpg(os.getpgid(pid), signal.SIGKILL)
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        leader.wait(timeout=1)
+        os.killpg(leader.pid, signal.SIGKILL)  # At one stroke, so that no fork slips through.
+    deadline = time.monotonic() + _KILL_TIMEOUT
+    while sum(_kill_member(pid, leader.pid) for pid in psutil.pids()) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    leader.poll()
+
+
+def _kill_member(pid: int, session: int) -> bool:
+    """Kill the process if it still runs in that session, and say whether it did."""
+    with contextlib.suppress(OSError, psutil.Error):
+        if (
+            pid
+            and os.getsid(pid) == session
+            and (member := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE
+        ):
+            member.kill()
+            return True
+    return False

@@ -4,9 +4,8 @@ import os
 import re
 from collections.abc import Callable
 
-from prefect_horovod.hosts.entries import slot_count
 from prefect_horovod.hosts.files import read_host_file
-from prefect_horovod.hosts.parsing import blamed_on, parse_hosts
+from prefect_horovod.hosts.parsing import blamed_on, parse_hosts, slot_count
 from prefect_horovod.model.errors import BadInput
 from prefect_horovod.model.host import Host
 

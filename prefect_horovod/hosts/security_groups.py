@@ -27,6 +27,8 @@ Rule = dict[str, Any]
 
 @dataclass(frozen=True)
 class _Direction:
+    """Inbound or outbound, in the words of our messages and of the EC2 API."""
+
     word: str
     preposition: str
     key: str
@@ -41,6 +43,8 @@ _DIRECTIONS = (
 
 @dataclass(frozen=True)
 class _Instance:
+    """An instance, as far as the rules of security groups see it."""
+
     name: str
     is_spare: bool
     address: ipaddress.IPv4Address | None
@@ -114,7 +118,7 @@ def _instance(host: Host, described: dict[str, Any], spares: set[str]) -> _Insta
 
 
 class _Review:
-    """Judges instances by their sets of groups, of which even a large cluster has few."""
+    """A review of instances by their sets of groups, of which even a large cluster has few."""
 
     def __init__(self, instances: list[_Instance], groups: dict[str, Any], options: list[str]) -> None:
         self._instances = instances

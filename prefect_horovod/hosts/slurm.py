@@ -10,8 +10,7 @@ from datetime import UTC, datetime
 from pydantic import Field
 
 from prefect_horovod.hosts.commands import run_command
-from prefect_horovod.hosts.parsing import parse_hosts
-from prefect_horovod.hosts.ranges import NamePattern
+from prefect_horovod.hosts.parsing import NamePattern, parse_hosts
 from prefect_horovod.model.base import Settings
 from prefect_horovod.model.host import Host
 

@@ -8,8 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from prefect_horovod.hosts.files import decode
-from prefect_horovod.hosts.parsing import parse_hosts
-from prefect_horovod.hosts.ranges import NamePattern
+from prefect_horovod.hosts.parsing import NamePattern, parse_hosts
 from prefect_horovod.model.errors import BadInput
 from prefect_horovod.model.folding import fold_hosts
 
