@@ -1,4 +1,7 @@
-"""Multi-node training under mpirun. These names, and those in `prefect_horovod.tasks`, are the interface.
+"""Multi-node training that finishes, or says which rank on which host failed, and why.
+
+A `Job` says what to run, and a `Cluster` where. In a Prefect flow, give them to the tasks in
+`prefect_horovod.tasks`; elsewhere, await `provision` and `run_job`. `help()` on each name has an example.
 
 Each is imported when it is first used, since Prefect takes a second to load and most commands don't need it.
 """
@@ -73,8 +76,16 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __dir__() -> list[str]:
+    return [*__all__, *(name for name in globals() if name.startswith("__"))]
+
+
+def _import_name(name: str) -> Any:
     for module, names in _HOMES.items():
         if name in names:
             return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # Or a type checker would take any misspelt name for one of ours.
+    __getattr__ = _import_name

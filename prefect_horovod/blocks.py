@@ -1,12 +1,13 @@
 """The block that stores a cluster. A server finds it through the `prefect.collections` entry point."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from prefect.blocks.core import Block
 from pydantic import ConfigDict, Field, SecretStr, field_validator, model_validator
 
-from prefect_horovod.hosts import Allocation, AnyHostSource, provision, source_for
+from prefect_horovod.hosts import Allocation, AnyHostSource, HostSource, provision, source_for
 from prefect_horovod.hosts.parsing import MAX_HOSTS
+from prefect_horovod.model.base import document_fields
 from prefect_horovod.model.host import SSHSettings
 from prefect_horovod.model.text import mend_pasted_key
 
@@ -14,7 +15,14 @@ __all__ = ["Cluster"]
 
 
 class Cluster(Block):
-    """Hosts to train on with prefect-horovod: where their names come from, how to log in, and the spares."""
+    """Hosts to train on with prefect-horovod: where their names come from, how to log in, and the spares.
+
+    Example:
+        from prefect_horovod import Cluster, SSHSettings
+
+        cluster = Cluster(source="gpu[01-16]:8", spares="gpu17:8", ssh=SSHSettings(user="ubuntu"))
+        # Give it to the task provision_hosts. Keep it with cluster.save("mine"), for Cluster.load("mine").
+    """
 
     _block_type_name = "Horovod Cluster"
     _block_type_slug = "horovod-cluster"
@@ -22,6 +30,7 @@ class Cluster(Block):
         '```python\nfrom prefect_horovod import Cluster\n\ncluster = Cluster.load("BLOCK_NAME")\n```'
     )
 
+    # The checksum of the block's schema covers the first paragraph above, and every field's description.
     model_config = ConfigDict(hide_input_in_errors=True)
 
     source: AnyHostSource = Field(title="Host source", description="Where the hosts' names come from.")
@@ -43,6 +52,18 @@ class Cluster(Block):
         description="Wait until the source lists this many; the rest become spares. Unset: all of them.",
     )
     wait: float = Field(default=600, ge=0, title="Wait", description="Seconds to wait for that many hosts.")
+
+    if TYPE_CHECKING:
+        # The fields as they can be given: a source may be a string, or a subclass of the user's.
+        def __init__(
+            self,
+            *,
+            source: HostSource | str,
+            ssh: SSHSettings = ...,
+            spares: str | None = ...,
+            count: int | None = ...,
+            wait: float = ...,
+        ) -> None: ...
 
     async def provision(self) -> Allocation:
         """The hosts that the source lists now."""
@@ -74,3 +95,6 @@ class Cluster(Block):
         if not pasted or "\n" in pasted.strip():
             return ssh
         return ssh.model_copy(update={"private_key": SecretStr(mend_pasted_key(pasted))})
+
+
+document_fields(Cluster)

@@ -64,14 +64,22 @@ AnyHostSource = Annotated[
 
 
 class Allocation(Settings):
-    """The hosts for a job, those that may replace them, and how to log in to both."""
+    """The hosts for a job, those that may replace them, and how to log in to both.
 
-    hosts: list[Host] = Field(min_length=1)
-    spares: list[Host] = Field(default=[])
-    ssh: SSHSettings = SSHSettings()
-    source: HostSource | None = None
+    `provision` and the task `provision_hosts` return one. Don't persist it: it holds the SSH secrets.
+
+    Example:
+        from prefect_horovod import Allocation, Host
+
+        hosts = Allocation(hosts=[Host(name="gpu1", slots=8)], spares=[Host(name="gpu2", slots=8)])
+    """
+
+    hosts: list[Host] = Field(min_length=1, description="The hosts to run on, in the order of their ranks.")
+    spares: list[Host] = Field(default=[], description="Hosts that can replace a broken one.")
+    ssh: SSHSettings = Field(default=SSHSettings(), description="How to log in.")
+    source: HostSource | None = Field(default=None, description="What to ask for more, if no spare will do.")
     ends_at: datetime | None = Field(default=None, description="When the scheduler takes the hosts back.")
-    slurm: SlurmJob | None = None
+    slurm: SlurmJob | None = Field(default=None, description="The Slurm allocation that they are in, if any.")
 
     async def candidates(self) -> list[Host]:
         """What the source lists now, hosts in use included. Raises a HorovodError if it can't say."""
@@ -103,10 +111,26 @@ async def provision(
     count: int | None = None,
     wait: float = 600,
 ) -> Allocation:
-    """Ask `source` for hosts. A string is an inline list, a file's path or `auto`.
+    """Ask a source for hosts, and return them as an `Allocation`. It starts no machine, and logs in to none.
 
-    With `count`, ask again for up to `wait` seconds until that many are listed; the rest become spares.
-    Raises BadInput for a wrong list or setting, and a Failure (`placement`) for too few hosts.
+    Args:
+        source: A `HostSource`, or a string: a list such as `gpu[01-16]:8`, a file's path, or `auto`.
+        ssh: How to log in to the hosts.
+        spares: Hosts that can replace a broken one, in the same forms as `source`.
+        count: How many hosts to use; the rest become spares. Unset: all that are listed now.
+        wait: Seconds to keep asking until `count` are listed, if the source's answer can change.
+
+    Raises:
+        BadInput: A list or a setting is wrong.
+        Failure: The source fails, or lists too few hosts. The cause's category is `placement`.
+
+    Example:
+        import asyncio
+
+        from prefect_horovod import provision
+
+        hosts = asyncio.run(provision("gpu[1-3]:8", count=2))
+        assert [spare.name for spare in hosts.spares] == ["gpu3"]
     """
     if count is not None and not 1 <= count <= MAX_HOSTS:
         raise BadInput(f"the count of hosts must be from 1 to {MAX_HOSTS:,}, not {count}")

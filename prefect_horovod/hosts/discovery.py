@@ -23,7 +23,13 @@ _SHELL_COULD_NOT_RUN = (126, 127)
 
 
 class DiscoveryCommand(HostSource):
-    """A command that prints the hosts that are ready, like Horovod's host discovery script."""
+    """A command that prints the hosts that are ready, like Horovod's host discovery script.
+
+    Example:
+        from prefect_horovod.hosts import DiscoveryCommand
+
+        source = DiscoveryCommand(command="./discover_hosts.sh", timeout=60)
+    """
 
     model_config = ConfigDict(title="Discovery command")
 
@@ -65,7 +71,13 @@ class DiscoveryCommand(HostSource):
 
 
 class PythonSource(HostSource):
-    """A function or a `HostSource` subclass of your own, imported on the launcher."""
+    """A function or a `HostSource` subclass of your own, imported on the launcher.
+
+    Example:
+        from prefect_horovod.hosts import PythonSource
+
+        source = PythonSource(target="inventory:free_hosts", arguments={"pool": "a100"})
+    """
 
     model_config = ConfigDict(title="Python function")
 

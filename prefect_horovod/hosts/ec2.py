@@ -28,7 +28,15 @@ PAGE_SIZE = 1000
 
 
 class EC2Instances(HostSource):
-    """Running EC2 instances with the given tags, or in service in an Auto Scaling group; the oldest first."""
+    """Running EC2 instances with the given tags, or in service in an Auto Scaling group; the oldest first.
+
+    It needs the `aws` extra, and `tags` or `auto_scaling_group`. It starts and stops no instance.
+
+    Example:
+        from prefect_horovod.hosts import EC2Instances
+
+        source = EC2Instances(tags={"team": "nlp"}, region="us-east-1")
+    """
 
     model_config = ConfigDict(title="EC2 instances")
 

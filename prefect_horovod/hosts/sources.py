@@ -25,7 +25,20 @@ _PATH = re.compile(
 
 
 class HostSource(Settings):
-    """Subclass it, declare its settings as fields, and write `list_hosts`."""
+    """The base class of host sources. Subclass it, declare its settings as fields, and write `list_hosts`.
+
+    To be saved in a `Cluster`, the subclass must be at the top level of a module that workers can import.
+
+    Example:
+        from prefect_horovod import Host
+        from prefect_horovod.hosts import HostSource
+
+        class Rack(HostSource):
+            number: int
+
+            def list_hosts(self) -> list[Host]:
+                return [Host(name=f"rack{self.number}-{node}", slots=8) for node in range(4)]
+    """
 
     # Whether the answer is the same each time, so that waiting for more hosts is pointless.
     _fixed: ClassVar[bool] = False
@@ -39,7 +52,13 @@ class HostSource(Settings):
 
 
 class HostList(HostSource):
-    """Hosts written out."""
+    """Hosts written out.
+
+    Example:
+        from prefect_horovod.hosts import HostList
+
+        source = HostList(hosts="gpu[01-16]:8,big7")
+    """
 
     model_config = ConfigDict(title="List")
     _fixed: ClassVar[bool] = True
@@ -56,7 +75,13 @@ class HostList(HostSource):
 
 
 class HostFile(HostSource):
-    """A host file, which is read again each time that hosts are needed."""
+    """A host file, which is read again each time that hosts are needed.
+
+    Example:
+        from prefect_horovod.hosts import HostFile
+
+        source = HostFile(path="~/hostfile")
+    """
 
     model_config = ConfigDict(title="File")
 
@@ -70,7 +95,13 @@ class HostFile(HostSource):
 
 
 class SchedulerHosts(HostSource):
-    """The hosts that Slurm, PBS, LSF, Grid Engine, SageMaker or SkyPilot gave to the launcher's own job."""
+    """The hosts that Slurm, PBS, LSF, Grid Engine, SageMaker or SkyPilot gave to the launcher's own job.
+
+    Example:
+        from prefect_horovod.hosts import SchedulerHosts
+
+        source = SchedulerHosts()
+    """
 
     model_config = ConfigDict(title="Scheduler")
     _fixed: ClassVar[bool] = True
@@ -90,6 +121,7 @@ def read_hosts(spec: str) -> list[Host]:
 
 
 def source_for(spec: str) -> HostSource:
+    """The source that a string means: `auto`, a file's path, or else an inline list."""
     if spec.strip() == "auto":
         return SchedulerHosts()
     path = os.path.expanduser(spec)

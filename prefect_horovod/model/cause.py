@@ -32,14 +32,27 @@ Severity = Literal["error", "warning", "unchecked"]
 
 
 class Cause(Record):
-    """`hosts` and `ranks` hold the culprits only, and are empty when the evidence doesn't say."""
+    """Why something failed, which ranks and hosts are at fault, and what to do.
 
-    category: Category
-    summary: str
-    fix: str
-    hosts: list[str] = []
-    ranks: list[int] = []
-    evidence: list[str] = []
+    It is the `cause` of a `Failure`, of a failed `Result` and of each failed attempt. `explain` returns one.
+
+    Example:
+        from io import BytesIO
+
+        from prefect_horovod import Cause, explain
+
+        cause = explain(BytesIO(b"[1,3]<stderr>:RuntimeError: CUDA out of memory."))
+        assert isinstance(cause, Cause)
+        assert (cause.category, cause.ranks) == ("gpu_memory", [3])
+        print(cause.summary, cause.fix)
+    """
+
+    category: Category = Field(description="The kind of failure, which decides whether to try again.")
+    summary: str = Field(description="What happened, in one sentence.")
+    fix: str = Field(description="What to do about it.")
+    hosts: list[str] = Field(default=[], description="The hosts at fault. Empty if the evidence doesn't say.")
+    ranks: list[int] = Field(default=[], description="The ranks at fault. Empty if the evidence doesn't say.")
+    evidence: list[str] = Field(default=[], description="The lines that show it.")
 
     def __str__(self) -> str:
         return f"{self.category}: {' '.join(self.summary.split())}"
@@ -48,14 +61,28 @@ class Cause(Record):
 class Finding(Cause):
     """What one preflight check found. Only an error stops a launch."""
 
-    severity: Severity
-    check: str
+    severity: Severity = Field(description="`error`, `warning`, or `unchecked` if the check couldn't tell.")
+    check: str = Field(description="The name of the check.")
 
 
 class Sign(Settings):
-    """A line in a log that names a cause."""
+    r"""A line in a log that names a cause.
 
-    category: Category
+    Yours outweigh the built-in signs. A sign names the cause of a failure, but never ends a running job.
+
+    Example:
+        from prefect_horovod import Job, Sign
+
+        store_down = Sign(
+            category="network",
+            pattern=r"feature store \S+ is unavailable",
+            summary="The feature store is down.",
+            fix="Wait for the store, then resume.",
+        )
+        job = Job(["python", "train.py"], signs=[store_down])
+    """
+
+    category: Category = Field(description="The kind of failure that the line shows, such as 'network'.")
     pattern: str = Field(min_length=1, description="A regular expression, searched for in each line.")
     summary: str = Field(min_length=1, description="What the line means, in one sentence.")
     fix: str = Field(description="What to do about it.")

@@ -11,7 +11,16 @@ _NEVER_MATCHES = re.compile(r"\{[^{}]*\}|[*?]|\\d|\[\w-\w\]")
 
 
 class Checkpoints(Settings):
-    """Where a job saves, so that a retry can go on from the newest complete checkpoint."""
+    """Where a job saves, so that a retry can go on from the newest complete checkpoint.
+
+    With it, a failed job is retried 3 times in a row by default. No checkpoint is changed or deleted by us.
+
+    Example:
+        from prefect_horovod import Checkpoints, Job
+
+        saved = Checkpoints(folder="out", pattern="model-{step}.pt", resume=["--load", "{path}"])
+        job = Job(["python", "train.py"], workdir="/fsx/job", checkpoints=saved)
+    """
 
     folder: str = Field(description="The folder, shared by all hosts. A relative path is from the workdir.")
     pattern: str = Field(description="A checkpoint's file or folder name, such as 'model-{step}.pt'.")

@@ -35,6 +35,8 @@ def now() -> datetime:
 
 
 class Event(Record):
+    """Something that happened in a run, and the hosts and ranks that it concerns."""
+
     kind: EventKind
     message: str
     hosts: list[str] = []
@@ -54,7 +56,7 @@ class Event(Record):
 
 
 class Observer:
-    """Hears of a run. It is called on the supervisor's event loop, so it must return at once."""
+    """A listener to a run. It is called on the supervisor's event loop, so it must return at once."""
 
     def output(self, rank: int, data: bytes) -> None:
         """More of a rank's output, masked, and cut anywhere."""

@@ -66,6 +66,8 @@ class RankEvidence(Record):
 
 
 class HostEvidence(Record):
+    """A host as it was when the attempt ended."""
+
     name: str
     aliases: list[str] = []
     """Its hostname and addresses, by which logs may name it."""
@@ -87,6 +89,8 @@ class HostEvidence(Record):
 
 
 class Evidence(Record):
+    """What ended a failed attempt, and the state of its ranks and hosts then."""
+
     trigger: Trigger
     launcher: Method = "mpi"
     silence: float = 0

@@ -23,7 +23,16 @@ def _is_ipv6_address(name: str) -> bool:
 
 
 class Host(Settings):
-    """A machine that ranks can run on."""
+    """A machine that ranks can run on.
+
+    `localhost`, with no user and no port, is the launcher's own machine, and is used without SSH.
+
+    Example:
+        from prefect_horovod import Host
+        from prefect_horovod.hosts import read_hosts
+
+        assert read_hosts("ubuntu@gpu1:8") == [Host(name="gpu1", slots=8, user="ubuntu")]
+    """
 
     name: str = Field(description="A host name, an address, or an alias from the SSH configuration.")
     slots: int | None = Field(
@@ -57,7 +66,16 @@ class Host(Settings):
 
 
 class SSHSettings(Settings):
-    """How to log in. What is left unset comes from the user's own keys, agent and `~/.ssh`."""
+    """How to log in. What is left unset comes from the user's own keys, agent and `~/.ssh`.
+
+    A host's own user or port overrules these settings, and they overrule the SSH configuration.
+
+    Example:
+        from prefect_horovod import Cluster, SSHSettings
+
+        ssh = SSHSettings(user="ubuntu", key_file="~/.ssh/cluster.pem", jump_host="me@bastion")
+        cluster = Cluster(source="gpu[01-16]", ssh=ssh)
+    """
 
     user: str | None = Field(default=None, description="The log-in name.")
     port: int | None = Field(default=None, ge=1, le=65535, description="The port that sshd listens on.")

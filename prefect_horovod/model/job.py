@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 
@@ -15,11 +15,26 @@ Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 # Linux starts no program with a longer argument or variable.
-_LONGEST_ARGUMENT = 128 * 1024 - 1
+_LONGEST_ARGUMENT_BYTES = 128 * 1024 - 1
+
+
+class _SecretBlock(Protocol):
+    """Prefect's `Secret` block, by its shape."""
+
+    def get(self) -> Any: ...
+
+    def get_block_type_slug(self) -> str: ...
 
 
 class Progress(Settings):
-    """How to read the step from the logs. With it, only a new step or a growing checkpoint is progress."""
+    r"""How to read the step from the logs. With it, only a new step or a growing checkpoint is progress.
+
+    Example:
+        from prefect_horovod import Job, Progress
+
+        progress = Progress(pattern=r"step (?P<step>\d+) loss (?P<loss>\S+)", total_steps=90_000)
+        job = Job(["python", "train.py"], progress=progress, hang_timeout=300)
+    """
 
     pattern: str = Field(
         description="A regular expression. Its group `step` (else its first) is the step; `loss` is optional."
@@ -48,7 +63,28 @@ class Progress(Settings):
 
 
 class Job(Settings):
-    """A training command, run once for each rank."""
+    """A training command, run once for each rank.
+
+    Give it to the task `train`, or to `run_job`. Only the command is required, and only it can be positional.
+    A variable in `env` whose name says that it is secret is moved to `secrets`.
+
+    Without `start_timeout`, the first progress may take 20 minutes. Without `hang_timeout`, no hang is
+    declared in the first 20 minutes; then the limit is 10 minutes, or three times the longest gap so far.
+
+    Raises:
+        pydantic.ValidationError: A field is misspelt, or its value can't be used.
+
+    Example:
+        from prefect_horovod import Checkpoints, Job
+
+        job = Job(
+            ["python", "train.py", "--epochs", "3"],
+            workdir="/fsx/job",
+            setup="source /fsx/env/bin/activate",
+            env={"NCCL_DEBUG": "WARN"},
+            checkpoints=Checkpoints(folder="out", pattern="model-{step}.pt", resume=["--load", "{path}"]),
+        )
+    """
 
     command: list[str] = Field(min_length=1, description="The program and its arguments. No shell reads it.")
     name: str = Field(
@@ -80,7 +116,9 @@ class Job(Settings):
     share_hosts: bool = Field(default=False, description="Run even on hosts that another job is using.")
     busy_timeout: float = Field(default=0, ge=0, description="Seconds to wait for another job to leave.")
 
-    progress: Progress | None = Field(default=None, description="Unset: any new output is progress.")
+    progress: Progress | None = Field(
+        default=None, description="How to read the step. Unset: any new output is progress."
+    )
     checkpoints: Checkpoints | None = Field(default=None, description="How to resume after a failure.")
     signs: list[Sign] = Field(default=[], description="Your own log lines that name a cause.")
 
@@ -96,12 +134,41 @@ class Job(Settings):
     )
 
     if TYPE_CHECKING:
-
-        def __init__(self, command: Sequence[str], **settings: Any) -> None: ...
+        # The fields as they can be given, for editors and type checkers. A test keeps the two in step.
+        def __init__(
+            self,
+            command: Sequence[str],
+            *,
+            name: str = ...,
+            workdir: str | None = ...,
+            setup: str | None = ...,
+            env: Mapping[str, str | SecretStr | _SecretBlock] = ...,
+            secrets: Mapping[str, str | SecretStr | _SecretBlock] = ...,
+            not_secret: Sequence[str] = ...,
+            upload: str | None = ...,
+            processes: int | None = ...,
+            launcher: Literal["auto", "mpi", "direct"] = ...,
+            mpirun: str = ...,
+            mpirun_options: Sequence[str] = ...,
+            interface: str | None = ...,
+            share_hosts: bool = ...,
+            busy_timeout: float = ...,
+            progress: Progress | None = ...,
+            checkpoints: Checkpoints | None = ...,
+            signs: Sequence[Sign] = ...,
+            start_timeout: float | None = ...,
+            hang_timeout: float | None = ...,
+            host_timeout: float = ...,
+            deadline: float | None = ...,
+            warn_only: bool = ...,
+            grace: float = ...,
+            lease: float = ...,
+            log_cap: int = ...,
+        ) -> None: ...
 
     else:
 
-        def __init__(self, command=None, **settings):
+        def __init__(self, command: Sequence[str] | None = None, **settings: Any) -> None:
             super().__init__(command=command, **settings)
 
     @model_validator(mode="before")
@@ -127,7 +194,7 @@ class Job(Settings):
                 raise ValueError(f"{name[:80]!r} is not a variable's name")
         arguments = [*self.command, *self.mpirun_options, self.setup or "", self.workdir or ""]
         for text in [*arguments, *(f"{name}={value}" for name, value in variables.items())]:
-            if "\0" in text or len(text.encode(errors="surrogateescape")) > _LONGEST_ARGUMENT:
+            if "\0" in text or len(text.encode(errors="surrogateescape")) > _LONGEST_ARGUMENT_BYTES:
                 raise ValueError("an argument or variable can't hold a NUL character, or more than 128 KiB")
         for name in self.secrets:
             if name in self.not_secret:

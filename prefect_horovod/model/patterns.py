@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 
 class UserPattern:
-    """A search takes `timeout` seconds at most, or raises TimeoutError. Other threads run meanwhile."""
+    """A regular expression whose search raises TimeoutError past a limit. Other threads run meanwhile."""
 
     def __init__(self, text: str, multiline: bool = False) -> None:
         import regex  # Most commands have no use for it.

@@ -3,6 +3,8 @@
 from datetime import datetime
 from typing import Literal
 
+from pydantic import ConfigDict
+
 from prefect_horovod.model.base import Record
 from prefect_horovod.model.cause import Cause, Finding
 from prefect_horovod.model.events import Event
@@ -17,23 +19,36 @@ Method = Literal["mpi", "direct"]
 Action = Literal["stop", "retry", "replace"]
 
 
-class Rank(Record):
-    """`exit_code` and `signal` are both None for a rank whose end nobody saw."""
+class _Described(Record):
+    """A record for users to read. Its fields' docstrings are their descriptions, which `help()` lists."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class Rank(_Described):
+    """One process of an attempt. `exit_code` and `signal` are both None if nobody saw its end."""
 
     rank: int
+    """Its number in the job, from 0."""
     host: str
+    """The name of its host."""
     exit_code: int | None = None
+    """Its exit status, if it exited."""
     signal: str | None = None
+    """The signal that ended it, such as `SIGKILL`."""
     log: str
-    """Relative to the run folder."""
+    """The path of its output, from the run folder."""
     local_rank: int = 0
+    """Its number on its host, from 0."""
     gpu: int | None = None
     """The GPU that goes with its local rank."""
     duration: float | None = None
+    """The seconds for which it ran."""
     role: Role = "running"
+    """Its part in the outcome: `failed_after` followed the culprit, and `stopped` was ended by us."""
 
 
-class Timing(Record):
+class Timing(_Described):
     """Where an attempt's seconds went."""
 
     starting: float = 0
@@ -46,32 +61,42 @@ class Timing(Record):
     """From then until the next launch."""
 
 
-class Unstopped(Record):
+class Unstopped(_Described):
     """A host on which ranks of an attempt that has ended may still run."""
 
     host: Host
+    """The host."""
     address: str | None = None
-    """At which its peers reach it."""
+    """The address at which its peers reach it."""
     lease_ends: datetime
-    """By then it has ended them itself."""
+    """The time by which it has ended them itself."""
     marks_folder: bool = False
     """Whether it keeps the checkpoint folder's mark fresh for as long as they run."""
 
 
-class Attempt(Record):
+class Attempt(_Described):
+    """One launch of a job, until it ends. Steps and losses are known only with a `Progress` pattern."""
+
     number: int
+    """Its place in the run, from 1."""
     hosts: list[str]
+    """The names of the hosts that it ran on."""
     launcher: Method = "mpi"
     """How its ranks were started."""
     cause: Cause | None = None
+    """Why it failed, or None."""
     unconfirmed_hosts: list[str] = []
+    """The hosts on which we couldn't confirm that all of it has stopped."""
     unstopped: list[Unstopped] | None = None
     """Those of `unconfirmed_hosts` that are still in doubt. None until it has ended, and in older records."""
     may_have_finished: bool = False
     """No rank is known not to have finished: those that we didn't see finish, we didn't see at all."""
     ranks: list[Rank] = []
+    """Each `Rank`, with its ending and its log. Empty if it failed before any was started."""
     started_at: datetime
+    """When it began, in UTC."""
     ended_at: datetime | None = None
+    """When it ended, or None until then."""
     resumed_from: int | None = None
     """The step of the checkpoint that it began from."""
     resumed_stamp: str | None = None
@@ -81,20 +106,27 @@ class Attempt(Record):
     trained: bool = False
     """Whether it got past start-up."""
     first_step: int | None = None
+    """The first step that it logged."""
     last_step: int | None = None
+    """The last step that it logged."""
     highest_step: int | None = None
+    """The highest step that it logged."""
     stride: int | None = None
     """The steps between two that it logged."""
     steps_per_second: float | None = None
+    """Its rate of training."""
     longest_gap: float = 0
     """The longest silence that the job has come back from, in this attempt or an earlier one."""
     saved_step: int | None = None
     """The newest complete checkpoint when it ended."""
     steps_lost: int | None = None
+    """The steps that it made and that weren't kept, for want of a checkpoint."""
     losses: list[tuple[int, float]] = []
     """(step, loss), thinned to at most 1,000 points."""
     timing: Timing = Timing()
+    """Where its seconds went."""
     stacks: list[StackGroup] = []
+    """The ranks' Python stacks at a failure, grouped by where they stood."""
     files: list[str] = []
     """mpirun's log, its daemons' and the job's own log files, relative to the run folder."""
     action: Action | None = None
@@ -109,19 +141,42 @@ class Attempt(Record):
         )
 
 
-class Result(Record):
+class Result(_Described):
+    """The record of a run: how it ended, why, and each of its attempts.
+
+    `train`, `launch` and `run_job` return it, and a `Failure` carries it. It is also `result.json` in the run
+    folder, which `Result.model_validate_json` reads.
+
+    Example:
+        from prefect_horovod import Result
+
+        def show(result: Result) -> None:
+            print(result.status, result.cause or "")
+            for attempt in result.attempts:
+                for rank in attempt.ranks:
+                    print(attempt.number, rank.host, rank.exit_code, f"{result.run_dir}/{rank.log}")
+    """
+
     format: int = FORMAT
+    """The version of this record's layout."""
     status: Status = "running"
+    """`running`, `succeeded`, `failed` or `cancelled`. It stays `running` if the launcher is killed."""
     cause: Cause | None = None
+    """Why the run ended badly, or None."""
     attempts: list[Attempt] = []
+    """Each `Attempt`, the first one first. Empty after a failed preflight."""
     key: str
     """Names the job on its hosts."""
     name: str = "train"
+    """The job's name."""
     run_dir: str = ""
+    """The run folder, on the launcher. It holds the logs."""
     findings: list[Finding] = []
     """What preflight found."""
     events: list[Event] = []
+    """What happened, in order. At most 1,000 are kept."""
     total_steps: int | None = None
+    """The job's last step, if its `Progress` gives one."""
     stopped_short_at: int | None = None
     """The step at which a job that succeeded ended, if that is short of `total_steps`."""
     effective_time: float | None = None

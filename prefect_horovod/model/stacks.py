@@ -4,6 +4,8 @@ from prefect_horovod.model.base import Record
 
 
 class Frame(Record):
+    """One call in a Python stack."""
+
     file: str
     line: int
     function: str
@@ -15,6 +17,8 @@ class Frame(Record):
 
 
 class Thread(Record):
+    """The stack of one thread."""
+
     main: bool
     frames: list[Frame]
     """Innermost first."""

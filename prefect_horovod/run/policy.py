@@ -23,7 +23,17 @@ _SWAP_IF_TWICE: tuple[Category, ...] = ("hang", "crash", "unknown", *_STOP_AT_ST
 
 
 class Policy(Settings):
-    """When to try again, and for how long."""
+    """When to try again, and for how long.
+
+    A failure's cause decides the next step: retry, replace the host with a spare, or stop where another
+    attempt would end in the same way. These settings bound that, and `actions` overrules it.
+
+    Example:
+        from prefect_horovod import Policy
+
+        # For train(hosts, job, policy=policy).
+        policy = Policy(retries=5, host_wait=1800, actions={"user_code": "stop"})
+    """
 
     retries: int | None = Field(
         default=None,

@@ -32,7 +32,29 @@ RunDir = str | os.PathLike[str] | None
 # Never persisted: the result holds the cluster's SSH secrets.
 @task(cache_policy=NO_CACHE, persist_result=False)
 def provision_hosts(cluster: Cluster) -> Allocation:
-    """The hosts and spares that the cluster's source lists now."""
+    """Ask a cluster's source which hosts there are now. It starts no machine, and logs in to none.
+
+    Args:
+        cluster: The `Cluster` block. If it has a `count`, this waits up to its `wait` for that many hosts.
+
+    Returns:
+        The `Allocation` for `preflight` and `train`. It is neither cached nor persisted.
+
+    Raises:
+        BadInput: The host list is wrong.
+        Failure: The source fails, or lists too few hosts.
+
+    Example:
+        from prefect import flow
+
+        from prefect_horovod import Cluster
+        from prefect_horovod.tasks import provision_hosts
+
+        @flow
+        def list_hosts():
+            hosts = provision_hosts(Cluster(source="gpu[1-2]", spares="gpu3"))
+            print([host.name for host in hosts.hosts])
+    """
     with LoopThread() as bridge:
         return bridge.call(cluster.provision())
 
@@ -41,10 +63,36 @@ def provision_hosts(cluster: Cluster) -> Allocation:
 def preflight(
     hosts: Allocation, job: Job, checks: Checks | None = None, *, fresh: bool = False, run_dir: RunDir = None
 ) -> Report:
-    """Check that the job can run on the hosts, or raise PreflightFailed. The slow checks are cached.
+    """Check that a job can run on the hosts, and swap those that fail for spares.
 
-    `fresh` runs them all the same. `train` goes on with the spares and the network that this chose.
-    Give both the same `run_dir`, if any.
+    A later `train` or `launch` of the same job, in the same flow run, goes on with the hosts and the network
+    that this chose. If the run's job is on the hosts already, as after a crash, nothing is checked.
+
+    Args:
+        hosts: What `provision_hosts` returned.
+        job: The job to check them for.
+        checks: Checks to skip, soften or add. Unset: the built-in ones.
+        fresh: Run the slow checks even if they are cached, which a pass is for 7 days.
+        run_dir: The run folder that `train` will get, if you choose one.
+
+    Returns:
+        A report, with the `hosts`, their `versions`, and the `findings` that don't stop a launch.
+
+    Raises:
+        PreflightFailed: A check found an error that no spare could mend.
+        BadInput: A setting or the run folder can't be used.
+
+    Example:
+        from prefect import flow
+
+        from prefect_horovod import Cluster, Job
+        from prefect_horovod.tasks import preflight, provision_hosts
+
+        @flow
+        def check():
+            hosts = provision_hosts(Cluster(source="gpu[1-2]"))
+            report = preflight(hosts, Job(["python3", "train.py"], workdir="/fsx/job"))
+            print([finding.summary for finding in report.findings])
     """
     return check_hosts(hosts, job, checks or Checks(), fresh, run_dir)
 
@@ -73,10 +121,45 @@ def train(
     run_dir: RunDir = None,
     log_storage: LogStorage | None = None,
 ) -> Result:
-    """Run the job until it succeeds, one task run an attempt, or raise TrainingFailed.
+    """Run a job until it succeeds or the policy says stop. Each attempt is a task run of its own.
 
-    `retries` is short for the policy's. `checks` are those between attempts: unset, the preflight's.
-    `log_storage` is a storage block, or its slug, for the whole logs.
+    After a failure it names the cause, swaps a bad host for a spare, and resumes from the newest complete
+    checkpoint. Cancelling the flow run stops the job on all hosts, with a grace of 15 s at most. If the
+    worker dies or is evicted instead, the job goes on for its `lease`.
+
+    On a Retry of the flow run, a job that has succeeded is skipped, one that is still going is attached to,
+    and one that failed is resumed. A job is known by its flow run, name, command, workdir and host source.
+
+    Args:
+        hosts: What `provision_hosts` returned.
+        job: What to run.
+        retries: Failures in a row, with no new checkpoint, to retry. Unset: the policy's, which by default
+            is 3 for a job with `checkpoints`, and else 0.
+        policy: When to try again. Unset: `Policy()`.
+        checks: The checks between attempts. Unset: those of this job's `preflight`, else only the log-in.
+        run_dir: The folder for the logs and the result. Unset: a new one in `~/.prefect-horovod/runs`.
+        log_storage: A storage block, or its slug, that gets a copy of the whole logs.
+
+    Returns:
+        The `Result`, whose status is `succeeded`.
+
+    Raises:
+        TrainingFailed: The last attempt failed, or the job was stopped.
+        BadInput: A setting can't be used, or `run_dir` holds another run.
+        Superseded: Another launcher has taken the job over.
+
+    Example:
+        from prefect import flow
+
+        from prefect_horovod import Cluster, Job
+        from prefect_horovod.tasks import preflight, provision_hosts, train
+
+        @flow
+        def nightly():
+            hosts = provision_hosts(Cluster(source="gpu[1-2]", spares="gpu3"))
+            job = Job(["python3", "train.py"], workdir="/fsx/job")
+            preflight(hosts, job)
+            return train(hosts, job, retries=2)
     """
     policy = policy or Policy()
     if retries is not None:
@@ -95,7 +178,39 @@ def launch(
     run_dir: RunDir = None,
     log_storage: LogStorage | None = None,
 ) -> Result:
-    """One attempt, for use with Prefect's own `retries=` and with `retry_condition_fn=should_retry`."""
+    """Run one attempt of a job, and leave the retries to Prefect's own `retries=`.
+
+    Each of Prefect's retries goes on with the same run, with spares and from the newest checkpoint. A job
+    that only needs resuming under `until_done` uses up none. Cancel, Retry and attaching work as for `train`.
+
+    Args:
+        hosts: What `provision_hosts` returned.
+        job: What to run.
+        policy: Decides whether a failure is `retryable`. If it sets no `retries`, only Prefect counts them.
+        checks: The checks between attempts. Unset: those of this job's `preflight`, else only the log-in.
+        run_dir: The folder for the logs and the result. Unset: a new one in `~/.prefect-horovod/runs`.
+        log_storage: A storage block, or its slug, that gets a copy of the whole logs.
+
+    Returns:
+        The `Result`, whose status is `succeeded`.
+
+    Raises:
+        TrainingFailed: The attempt failed. `should_retry` tells Prefect whether another is worthwhile.
+        BadInput: A setting can't be used, or `run_dir` holds another run.
+        Superseded: Another launcher has taken the job over.
+
+    Example:
+        from prefect import flow
+
+        from prefect_horovod import Cluster, Job
+        from prefect_horovod.tasks import launch, provision_hosts, should_retry
+
+        @flow
+        def nightly():
+            hosts = provision_hosts(Cluster(source="gpu[1-2]"))
+            retried = launch.with_options(retries=3, retry_condition_fn=should_retry)
+            return retried(hosts, Job(["python3", "train.py"], workdir="/fsx/job"))
+    """
     policy = policy or Policy()
     if policy.retries is None:
         policy = policy.model_copy(update={"retries": policy.max_attempts})  # Prefect does the counting.
@@ -104,7 +219,21 @@ def launch(
 
 
 def should_retry(task: Task[..., Any], task_run: TaskRun, state: State[Any]) -> bool:
-    """A retry condition for `launch`: true unless another attempt would end in the same way."""
+    """A retry condition for `launch`: true unless another attempt would end in the same way.
+
+    Args:
+        task: The task that failed. Prefect passes all three arguments.
+        task_run: Its run.
+        state: Its failed state, which holds the exception.
+
+    Returns:
+        Whether that is a `TrainingFailed` that is `retryable`.
+
+    Example:
+        from prefect_horovod.tasks import launch, should_retry
+
+        retried = launch.with_options(retries=3, retry_condition_fn=should_retry)
+    """
     error = state_result(state)
     return isinstance(error, TrainingFailed) and error.retryable
 
