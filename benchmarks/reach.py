@@ -9,6 +9,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from prefect_horovod.preflight import Target
+
 
 def one_by_one(config: str, names: list[str]) -> None:
     import paramiko
@@ -37,7 +39,9 @@ async def cached_preflight(folder: Path, config: str, names: list[str]) -> None:
 
     hosts = await provision(",".join(names), ssh=SSHSettings(config_file=config))
     async with ConnectionPool(hosts.ssh) as pool:
-        report = await run_preflight(pool, hosts, Job(["python3"]), Checks(skip=["collective"]), cache=cache)
+        report = await run_preflight(
+            Target(pool, hosts, Job(["python3"]), Checks(skip=["collective"])), cache
+        )
     assert report.ok, report.cause
 
 

@@ -11,7 +11,7 @@ import pytest
 from prefect_horovod import Check, Checkpoints, Checks, Cluster, Job, Policy, Progress, Result, SSHSettings
 from prefect_horovod.cli import commands
 from prefect_horovod.model.result import Attempt, Rank
-from prefect_horovod.preflight.settings import BUILT_IN
+from prefect_horovod.preflight.checks import CHECKS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -61,7 +61,7 @@ def test_every_setting_flag_and_check_is_in_the_manual():
     manual = "".join(page.read_text() for page in PAGES)
     models = (Check, Checkpoints, Checks, Cluster, Job, Policy, Progress, Result, SSHSettings, Attempt, Rank)
     fields = [field for model in models for field in model.model_fields]
-    assert [name for name in [*fields, *BUILT_IN] if f"`{name}`" not in manual] == []
+    assert [name for name in [*fields, *CHECKS] if f"`{name}`" not in manual] == []
     for name in commands.list_commands(None):
         for option in commands.get_command(None, name).params:
             flags = [flag for flag in option.opts if flag.startswith("-")]

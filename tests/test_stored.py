@@ -8,7 +8,7 @@ import pytest
 from prefect_horovod import Cluster
 from prefect_horovod.model.run_folder import RunFolder
 from prefect_horovod.run.quarantine import QuarantineFolder
-from prefect_horovod.run.recorder import read_stored
+from prefect_horovod.run.state import read_stored
 
 STORED = Path(__file__).with_name("stored")
 

@@ -1,6 +1,4 @@
 """What runs on the hosts: the standard library only, Python 3.6 or later, and relative imports.
 
-A request names a function as "module.function". It is called with the `Session` and the request's
-arguments, in a thread of its own, and returns what JSON can carry. A job's state lies on the host's disk
-and not in the agent, so any agent can die, and the next one carries on.
+A job's state lies on the host's disk and not in the agent, so any agent can die, and the next one carries on.
 """

@@ -6,4 +6,4 @@ import sys
 if __name__ == "__main__":
     package = os.path.dirname(os.path.abspath(__file__))
     sys.path.insert(0, os.path.dirname(package))
-    __import__(os.path.basename(package) + ".runtime.rank", fromlist=["main"]).main()
+    __import__(os.path.basename(package) + ".runtime.main", fromlist=["main"]).main()

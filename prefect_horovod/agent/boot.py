@@ -37,7 +37,7 @@ def main() -> None:
     sys.stdout.buffer.flush()
     size = int(sys.stdin.buffer.readline())
     sys.meta_path.insert(0, MemoryImporter(marshal.loads(sys.stdin.buffer.read(size))))
-    __import__(PACKAGE + ".server.session", fromlist=["serve"]).serve()
+    __import__(PACKAGE + ".server.main", fromlist=["serve"]).serve()
 
 
 if __name__ == "__main__":

@@ -5,7 +5,10 @@ import struct
 from binascii import crc32
 from typing import Any, Dict, List, Tuple
 
-Message = Dict[str, Any]
+from .messages import dump
+
+Frame = Tuple[Dict[str, Any], bytes]
+"""Its loaded JSON and its raw bytes, for `messages.parse`."""
 
 _MARK = b"\0PHVD\xfe"
 _SIZES = struct.Struct("!II")
@@ -13,9 +16,9 @@ _CHECKS = struct.Struct("!II")
 _HEADER = len(_MARK) + _SIZES.size + _CHECKS.size
 
 
-def encode(message: Message, blob: bytes = b"") -> bytes:
+def encode(message: Dict[str, Any]) -> bytes:
     """A frame holds JSON and, for bulk such as logs, raw bytes."""
-    text = json.dumps(message, separators=(",", ":")).encode()
+    text, blob = dump(message)
     sizes = _SIZES.pack(len(text), len(blob))
     return b"".join([_MARK, sizes, _CHECKS.pack(crc32(sizes), crc32(blob, crc32(text))), text, blob])
 
@@ -26,10 +29,10 @@ class Decoder:
     def __init__(self) -> None:
         self._buffer = bytearray()
 
-    def feed(self, data: bytes) -> List[Tuple[Message, bytes]]:
+    def feed(self, data: bytes) -> List[Frame]:
         buffer = self._buffer
         buffer += data
-        frames: List[Tuple[Message, bytes]] = []
+        frames: List[Frame] = []
         while True:
             start = buffer.find(_MARK)
             del buffer[: start if start >= 0 else -len(_MARK)]

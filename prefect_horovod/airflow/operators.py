@@ -13,29 +13,24 @@ from pydantic import ValidationError
 from prefect_horovod.airflow.connection import read_connection
 from prefect_horovod.airflow.retries import is_worth_a_retry, may_run_again
 from prefect_horovod.hosts import Allocation, HostSource, provision
-from prefect_horovod.loop_thread import Killed
-from prefect_horovod.loop_thread import LoopThread as Killable
+from prefect_horovod.loop_thread import Killed, LoopThread
 from prefect_horovod.model.base import first_problem
 from prefect_horovod.model.errors import BadInput, Failure, PreflightFailed
 from prefect_horovod.model.host import SSHSettings
 from prefect_horovod.model.job import Job
 from prefect_horovod.model.result import Result
 from prefect_horovod.model.run_folder import RunFolder
-from prefect_horovod.preflight import Checks, Report
-from prefect_horovod.remote.pool import ConnectionPool
-from prefect_horovod.remote.session import JobSession
+from prefect_horovod.preflight import Checks
 from prefect_horovod.report.log_observer import LogObserver
 from prefect_horovod.report.tails import culprits, tail
-from prefect_horovod.run import Policy, run_job
-from prefect_horovod.run.host_pool import HostPool
-from prefect_horovod.run.preflight import prepare_hosts
-from prefect_horovod.run.quarantine import QuarantineFolder
+from prefect_horovod.run import Policy
+from prefect_horovod.run.api import check_hosts, run_job
 
 __all__ = ["HorovodLaunchOperator", "HorovodPreflightOperator"]
 
 _XCOM_KEY = "return_value"
 # Airflow follows its SIGTERM with SIGKILL after 5 s, and the hosts must be clean by then.
-_KILL_GRACE = 1.5
+_KILL_GRACE_SECONDS = 1.5
 # They can be megabytes, and XCom lies in Airflow's database. The run folder has them.
 _LEFT_OUT = {"attempts": {"__all__": {"losses", "stacks"}}}
 
@@ -84,10 +79,10 @@ class _HorovodOperator(BaseOperator):
         self.job_options = job_options
         self.ssh_options = ssh_options
         self.checks = checks
-        self._loop = Killable()
+        self._loop = LoopThread()
 
     def execute(self, context: Context) -> dict[str, Any]:
-        self._loop = Killable()  # An earlier try in this process may have been killed.
+        self._loop = LoopThread()  # An earlier try in this process may have been killed.
         try:
             return self._execute(context)
         except ValidationError as error:
@@ -140,7 +135,10 @@ class HorovodPreflightOperator(_HorovodOperator):
     def _execute(self, context: Context) -> dict[str, Any]:
         job, checks = self._job(), Checks.model_validate(self.checks or {})
         try:
-            report = self._loop.run(self._check(self._provision(), job, checks, _key(context)))
+            checked = self._loop.run(check_hosts(self._provision(), job, checks, _key(context)))
+            report = checked.report
+            for event in checked.events:
+                self.log.log(event.log_level, "%s", event.message)
             summary = {"ok": report.ok, **report.model_dump(mode="json", exclude={"network", "cache_key"})}
             for finding in report.findings:
                 level = logging.ERROR if finding.severity == "error" else logging.WARNING
@@ -155,14 +153,6 @@ class HorovodPreflightOperator(_HorovodOperator):
         except Killed:
             raise AirflowException("The task was killed, and its checks were stopped.") from None
         return summary
-
-    async def _check(self, allocation: Allocation, job: Job, checks: Checks, key: str) -> Report:
-        async with ConnectionPool(allocation.ssh) as pool:
-            session = JobSession(pool, job, key, f"the Airflow task {self.task_id}", allocation.ends_at)
-            with LogObserver(self.log.log) as narrator:
-                return await prepare_hosts(
-                    session, HostPool(session, allocation, checks, QuarantineFolder(), narrator.event)
-                )
 
 
 class HorovodLaunchOperator(_HorovodOperator):
@@ -193,7 +183,7 @@ class HorovodLaunchOperator(_HorovodOperator):
             return _summary(earlier)
         try:
             allocation = self._provision()
-            with LogObserver(self.log.log) as narrator:
+            with LogObserver(self.log.log) as observer:
                 training = run_job(
                     allocation,
                     job,
@@ -202,8 +192,8 @@ class HorovodLaunchOperator(_HorovodOperator):
                     label=f"the Airflow task {self.dag_id}.{self.task_id} of {context['run_id']}",
                     policy=policy,
                     checks=checks,
-                    observer=narrator,
-                    cancel_grace=_KILL_GRACE,
+                    observer=observer,
+                    cancel_grace=_KILL_GRACE_SECONDS,
                 )
                 return _summary(self._loop.run(training))
         except Failure as failure:

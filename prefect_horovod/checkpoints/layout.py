@@ -1,16 +1,17 @@
-"""Which checkpoints are complete, judged by a listing of their folder."""
+"""What a listing of the checkpoint folder shows: complete checkpoints, and what only looks like one."""
 
 import posixpath
 import re
 import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from typing import NamedTuple
 
 from prefect_horovod.model.checkpoints import STEP_FIELD, Checkpoints
 
 # Saves of one model differ a little in size, and small files a lot.
-_SHORT, _SMALL = 0.9, 4096
+_SHORT_SHARE, _SMALL_BYTES = 0.9, 4096
 
 
 class _Total(NamedTuple):
@@ -21,6 +22,8 @@ class _Total(NamedTuple):
 
 @dataclass(frozen=True)
 class Saved:
+    """A checkpoint, complete or not."""
+
     step: int
     path: str
     stamp: str
@@ -104,8 +107,49 @@ def _flaw(names: list[str], totals: Mapping[str, _Total], usual: list[_Total]) -
         # Of the others, one that is always empty may be there to say "done".
         if not total.size and (before.size or not index):
             return f"{name} is empty", False
-        if before.size >= _SMALL and total.size < before.size * _SHORT:
+        if before.size >= _SMALL_BYTES and total.size < before.size * _SHORT_SHARE:
             small = f"{name} has {total.size:,} bytes, and the one before had {before.size:,}"
             if total.files < before.files:
                 return f"{small}, in more files", False
     return small, small is not None
+
+
+_SAYS_SO = re.compile(r"ckpt|checkpoint|model|state|weights|snapshot|latest|last|best|\d", re.IGNORECASE)
+_TEXT = re.compile(r"\.(?:txt|json|ya?ml|toml|cfg|ini|md|py|sh)$", re.IGNORECASE)
+_RECORD_OR_DRAFT = re.compile(
+    r"(?<![a-z])(?:logs?|tfevents|config|args|hparams|vocab|tokenizer|metrics|lock"
+    r"|tmp|temp|partial|incomplete)(?![a-z])|\.(?:out|err|csv|jsonl|png|html|part)$",
+    re.IGNORECASE,
+)
+_DRAFT_OR_MONITOR = re.compile(r"(?<![a-z])(?:wandb|mlruns|tmp|temp|__pycache__)(?![a-z])", re.IGNORECASE)
+_NEAR_RATIO = 0.7
+
+
+def looks_like_a_checkpoint(path: str) -> bool:
+    """In doubt it does: such a file is never written over. Logs, settings and drafts don't."""
+    folder, _, name = path.rpartition("/")
+    if _RECORD_OR_DRAFT.search(name) or _DRAFT_OR_MONITOR.search(folder):
+        return False
+    return not _TEXT.search(name) or bool(_SAYS_SO.search(path))
+
+
+def unmatched(settings: Checkpoints, paths: Iterable[str]) -> list[str]:
+    entries = re.compile(entries_pattern(settings))
+    return [
+        path for path in paths if looks_like_a_checkpoint(path) and not entries.fullmatch(path.split("/")[0])
+    ]
+
+
+def is_near_miss(settings: Checkpoints, path: str) -> bool:
+    """Whether a part of the path is a numbered name that a typo would turn into the pattern."""
+    wanted = re.sub(r"\d+", "", STEP_FIELD.sub("", settings.pattern.split("/")[0]))
+    for depth, part in enumerate(path.split("/")):
+        found = re.sub(r"\d+", "", part)
+        # Names that differ in a number alone, as phase1-9.pt and phase2-9.pt, are meant to.
+        if (
+            found != part
+            and (depth or found != wanted)
+            and SequenceMatcher(None, found, wanted).ratio() >= _NEAR_RATIO
+        ):
+            return True
+    return False

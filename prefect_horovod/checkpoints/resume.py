@@ -4,16 +4,16 @@ import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from prefect_horovod.agent.server.checkpoints import FENCE_LOOK_SECONDS
-from prefect_horovod.checkpoints import lookalikes
-from prefect_horovod.checkpoints.folder import CheckpointFolder, Listing
-from prefect_horovod.checkpoints.layout import Saved
+from prefect_horovod.agent.protocol import Listing
+from prefect_horovod.agent.runtime.marker import FENCE_LOOK_SECONDS
+from prefect_horovod.checkpoints.folder import CheckpointFolder
+from prefect_horovod.checkpoints.layout import Saved, is_near_miss, unmatched
 from prefect_horovod.launch.plan import Plan
 from prefect_horovod.model.cause import Category, Cause
 from prefect_horovod.model.errors import Failure
 from prefect_horovod.model.events import Event
-from prefect_horovod.model.result import Attempt, launch_id
-from prefect_horovod.remote.failures import cause_of
+from prefect_horovod.model.result import Attempt, launch_id, launched
+from prefect_horovod.remote.errors import cause_of
 from prefect_horovod.remote.pool import ask_all
 from prefect_horovod.remote.session import HostSession
 from prefect_horovod.ssh.errors import RemoteError
@@ -21,7 +21,7 @@ from prefect_horovod.ssh.errors import RemoteError
 _AFTERWARDS_TIMEOUT = 10
 # A save that is cut short leaves one checkpoint without its other files, and two attempts leave two.
 _MOST_LACKING = 2
-# These failed though mpirun may have exited with 0: short of the last step, or as several trainings.
+# These failed though the leader may have exited with 0: short of the last step, or as several trainings.
 _KNEW_ITS_END = ("unfinished", "placement")
 
 
@@ -34,65 +34,65 @@ class AlreadyFinished(Exception):
 
 
 class Resumer:
-    def __init__(
-        self, folder: CheckpointFolder, key: str, fallbacks: int, emit: Callable[[Event], None]
-    ) -> None:
+    """Chooses each attempt's checkpoint, and holds the folder for it."""
+
+    def __init__(self, folder: CheckpointFolder, fallbacks: int, emit: Callable[[Event], None]) -> None:
         self.folder = folder
-        self._key, self._settings, self._fallbacks, self._emit = key, folder.settings, fallbacks, emit
+        self._key, self._settings, self._fallbacks, self._emit = folder.key, folder.settings, fallbacks, emit
 
     async def choose(
-        self, host_sessions: Sequence[HostSession], plan: Plan, attempts: Sequence[Attempt]
+        self, hosts: Sequence[HostSession], plan: Plan, attempts: Sequence[Attempt]
     ) -> Saved | None:
         """Hold the folder, and give the checkpoint to load, or None to start anew.
 
         Raises Failure or AlreadyFinished.
         """
         try:
-            return await self._choose(host_sessions, plan, [attempt for attempt in attempts if attempt.ranks])
+            return await self._choose(hosts, plan, launched(attempts))
         except RemoteError as error:
-            raise Failure(cause_of(error, [host_sessions[0].name])) from None
+            raise Failure(cause_of(error, [hosts[0].name])) from None
 
     async def look_afterwards(
-        self, host_sessions: Sequence[HostSession], plan: Plan, attempts: Sequence[Attempt]
+        self, hosts: Sequence[HostSession], plan: Plan, attempts: Sequence[Attempt]
     ) -> tuple[int | None, bool]:
         """The newest good step, and whether the marker says that the last of `attempts` has finished."""
-        for host_session in host_sessions[:2]:
+        for host in hosts[:2]:
             with suppress(RemoteError):
-                found, listing = await self.folder.checkpoints(host_session, plan, _AFTERWARDS_TIMEOUT)
+                found, listing = await self.folder.checkpoints(host, plan, _AFTERWARDS_TIMEOUT)
                 if found or listing.marker:
-                    newest, _ = await self._newest_good(host_session, found, attempts)
+                    newest, _ = await self._newest_good(host, found, attempts)
                     return newest.step if newest else None, _says_finished(listing, attempts[-1])
         return None, False
 
     async def _choose(
-        self, host_sessions: Sequence[HostSession], plan: Plan, launched: Sequence[Attempt]
+        self, hosts: Sequence[HostSession], plan: Plan, earlier: Sequence[Attempt]
     ) -> Saved | None:
-        host_session, last = host_sessions[0], launched[-1] if launched else None
-        found, listing = await self.folder.checkpoints(host_session, plan)
+        host, last = hosts[0], earlier[-1] if earlier else None
+        found, listing = await self.folder.checkpoints(host, plan)
         if last and not found and not listing.marker:
-            await self._refuse_if_unseen(host_sessions, plan, listing, last)
+            await self._refuse_if_unseen(hosts, plan, listing, last)
         if last and last.saved_step not in (None, *(saved.step for saved in found)):
-            await self._refuse_if_only_others_see(host_sessions, plan, last.saved_step)
-        self._refuse_anothers(found, listing, launched)
-        chosen, passed_over = await self._newest_good(host_session, found, launched)
+            await self._refuse_if_only_others_see(hosts, plan, last.saved_step)
+        self._refuse_anothers(found, listing, earlier)
+        chosen, passed_over = await self._newest_good(host, found, earlier)
         if last and last.saved_step is None and chosen:
             last.saved_step = chosen.step  # No host could tell us when it ended.
         if last and _says_finished(listing, last) and last.cause and last.cause.category not in _KNEW_ITS_END:
             raise AlreadyFinished
-        await self.folder.hold(host_session, [launch_id(attempt.started_at) for attempt in launched])
+        await self.folder.hold(host, [launch_id(attempt.started_at) for attempt in earlier])
         if last and last.unstopped:  # Its ranks may still reach the folder, and must first read of their end.
             await asyncio.sleep(2 * FENCE_LOOK_SECONDS)
-            found, _ = await self.folder.checkpoints(host_session, plan)
-            chosen, passed_over = await self._newest_good(host_session, found, launched)
+            found, _ = await self.folder.checkpoints(host, plan)
+            chosen, passed_over = await self._newest_good(host, found, earlier)
         self._refuse_many_lacking(list(passed_over), listing.root)
         if chosen is None:
-            self._allow_starting_anew(found, await self.folder.contents(host_session), launched)
+            self._allow_starting_anew(found, await self.folder.contents(host), earlier)
         for saved, why in passed_over.items():
             self._warn(f"Passing over the checkpoint of step {saved.step}: {why}.")
         return chosen
 
     async def _newest_good(
-        self, host_session: HostSession, found: list[Saved], attempts: Sequence[Attempt]
+        self, host: HostSession, found: list[Saved], attempts: Sequence[Attempt]
     ) -> tuple[Saved | None, dict[Saved, str]]:
         """And why each newer one is passed over. One that is only small is tried, unless it is cut short."""
         damaged = {
@@ -103,8 +103,7 @@ class Resumer:
             if (saved.step, saved.stamp) in damaged:
                 passed_over[saved] = "it is damaged, and didn't load"
             elif not saved.flaw or (
-                saved.is_only_small
-                and (await self.folder.examine(host_session, saved, read=True)).whole is not False
+                saved.is_only_small and (await self.folder.examine(host, saved, read=True)).whole is not False
             ):
                 return saved, passed_over
             else:
@@ -112,33 +111,31 @@ class Resumer:
         return None, passed_over
 
     async def _refuse_if_unseen(
-        self, host_sessions: Sequence[HostSession], plan: Plan, listing: Listing, last: Attempt
+        self, hosts: Sequence[HostSession], plan: Plan, listing: Listing, last: Attempt
     ) -> None:
         """We left a marker there. A script may have deleted it, but a host that is new may lack the mount."""
-        seen = await self._seen_by_others(host_sessions, plan)
-        is_new = host_sessions[0].name != last.hosts[0] or (last.cause and last.cause.category == "host_lost")
+        seen = await self._seen_by_others(hosts, plan)
+        is_new = hosts[0].name != last.hosts[0] or (last.cause and last.cause.category == "host_lost")
         if is_new or any(found or other.marker for found, other in seen):
-            raise FolderUnseen(unseen_cause([host_sessions[0].name], f"the checkpoint folder {listing.root}"))
+            raise FolderUnseen(unseen_cause([hosts[0].name], f"the checkpoint folder {listing.root}"))
 
     async def _refuse_if_only_others_see(
-        self, host_sessions: Sequence[HostSession], plan: Plan, step: int | None
+        self, hosts: Sequence[HostSession], plan: Plan, step: int | None
     ) -> None:
         """The user may have removed that checkpoint. Or this host has an old view, or a folder of its own."""
-        seen = await self._seen_by_others(host_sessions, plan)
+        seen = await self._seen_by_others(hosts, plan)
         if any(saved.step == step for found, _ in seen for saved in found):
-            raise FolderUnseen(unseen_cause([host_sessions[0].name], f"the checkpoint of step {step}"))
+            raise FolderUnseen(unseen_cause([hosts[0].name], f"the checkpoint of step {step}"))
 
     async def _seen_by_others(
-        self, host_sessions: Sequence[HostSession], plan: Plan
+        self, hosts: Sequence[HostSession], plan: Plan
     ) -> list[tuple[list[Saved], Listing]]:
         """The folder from the two hosts after the first, as far as they answer."""
-        seen = await ask_all(
-            host_sessions[1:3], lambda host_session: self.folder.checkpoints(host_session, plan)
-        )
+        seen = await ask_all(hosts[1:3], lambda host: self.folder.checkpoints(host, plan))
         return list(seen.values.values())
 
-    def _refuse_anothers(self, found: list[Saved], listing: Listing, launched: Sequence[Attempt]) -> None:
-        ours = listing.marker.key == self._key if listing.marker else bool(launched)
+    def _refuse_anothers(self, found: list[Saved], listing: Listing, earlier: Sequence[Attempt]) -> None:
+        ours = listing.marker.key == self._key if listing.marker else bool(earlier)
         if found and not ours and not self._settings.adopt:
             whose = f"from {listing.marker.label}" if listing.marker else "that this job didn't save"
             raise _failure(
@@ -152,20 +149,18 @@ class Resumer:
         if len(lacking) > max(_MOST_LACKING, self._fallbacks):
             raise _lacking(lacking, root)
 
-    def _allow_starting_anew(
-        self, found: list[Saved], contents: Listing, launched: Sequence[Attempt]
-    ) -> None:
+    def _allow_starting_anew(self, found: list[Saved], contents: Listing, earlier: Sequence[Attempt]) -> None:
         root = contents.root
-        if any(attempt.saved_step is not None or attempt.resumed_from is not None for attempt in launched):
+        if any(attempt.saved_step is not None or attempt.resumed_from is not None for attempt in earlier):
             raise _failure(
                 "checkpoint",
                 f"No checkpoint that loads is left in {root}, and we won't go back to step 0 unasked.",
                 "Restore a good checkpoint there and retry, or start a new run with another folder.",
             )
         if lacking := [saved for saved in found if saved.lacks_others]:
-            reached = max((attempt.highest_step or 0 for attempt in launched), default=0)
+            reached = max((attempt.highest_step or 0 for attempt in earlier), default=0)
             # Only the job's own first save, at the step where it failed, is known to have been cut short.
-            if len(lacking) > 1 or not launched or reached > lacking[0].step:
+            if len(lacking) > 1 or not earlier or reached > lacking[0].step:
                 raise _lacking(lacking, root)
         if in_the_way := self._in_the_way(contents):
             raise _failure(
@@ -174,7 +169,7 @@ class Resumer:
                 "and starting from step 0 could write over it.",
                 "Correct the checkpoint pattern. If those files aren't this job's, move them away.",
             )
-        if self._settings.adopt or launched:
+        if self._settings.adopt or earlier:
             self._warn(f"There is no complete checkpoint in {root} yet, so training starts from step 0.")
 
     def _in_the_way(self, contents: Listing) -> list[str]:
@@ -182,9 +177,9 @@ class Resumer:
         since = (contents.marker and contents.marker.since) or 0
         return [
             path
-            for path in lookalikes.unmatched(self._settings, contents.files)
+            for path in unmatched(self._settings, contents.files)
             if contents.files[path][1] / 1e9 > since
-            or lookalikes.is_near_miss(self._settings, path)
+            or is_near_miss(self._settings, path)
             or (self._settings.adopt and any(map(str.isdigit, path)))
         ]
 

@@ -22,8 +22,26 @@ class _Commands(click.Group):
         return command
 
 
+def _show_log(context: click.Context, option: click.Parameter, is_given: bool) -> None:
+    if is_given:
+        from prefect_horovod.model.log import show_on_stderr
+
+        show_on_stderr()
+
+
+verbose_option = click.option(
+    "-v",
+    "--verbose",
+    is_flag=True,
+    expose_value=False,
+    callback=_show_log,
+    help="Print the launcher's own log.",
+)
+
+
 @click.group(cls=_Commands, context_settings={"max_content_width": 110})
 @click.version_option(package_name="prefect-horovod")
+@verbose_option
 def commands() -> None:
     """Multi-node training under mpirun: it finishes, or says which rank on which host failed, and why."""
 

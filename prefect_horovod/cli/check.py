@@ -9,18 +9,19 @@ from contextlib import contextmanager
 import click
 
 from prefect_horovod.cli import FAILED
-from prefect_horovod.cli.options import COMMAND_FOLLOWS, JobOptions, where_options
-from prefect_horovod.hosts import Allocation
+from prefect_horovod.cli.options import COMMAND_FOLLOWS, JobOptions, job_options
 from prefect_horovod.model.cause import Finding
 from prefect_horovod.model.errors import Failure
 from prefect_horovod.model.job import Job
-from prefect_horovod.preflight import Checks, OnProgress, Report, run_preflight
+from prefect_horovod.preflight import Checks, OnProgress, Report
 from prefect_horovod.preflight.findings import from_cause
-from prefect_horovod.remote.pool import ConnectionPool, ask_all
+from prefect_horovod.run.api import check_hosts, new_key
+
+_SPARE_FIX = "Check that host by itself, and mend it or take it off the list."
 
 
 @click.command(context_settings=COMMAND_FOLLOWS)
-@where_options
+@job_options
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
 @click.pass_context
@@ -46,26 +47,19 @@ async def _check(where: JobOptions, job: Job, checks: Checks, on_progress: OnPro
         allocation = await where.allocation()
     except Failure as failure:
         return Report(findings=[from_cause("hosts", failure.cause)])
-    async with ConnectionPool(allocation.ssh) as pool:
-        problems = await _upload(pool, allocation, job) if job.upload else []
-        report = await run_preflight(pool, allocation, job, checks, on_progress=on_progress)
-    report.findings[:0] = problems
-    return report
-
-
-async def _upload(pool: ConnectionPool, allocation: Allocation, job: Job) -> list[Finding]:
-    """Not while another job runs, whose code it might change. Preflight reports that, and failed log-ins."""
-    from prefect_horovod.remote.upload import upload
-
-    connections = list((await pool.connect(allocation.hosts)).values.values())
-    jobs = (await ask_all(connections, lambda connection: connection.call("custody.jobs"))).values
-    if not job.share_hosts and any(other["live"] for own in jobs.values() for other in own):
-        return []
-    try:
-        await upload(connections, job)
-    except Failure as failure:
-        return [from_cause("upload", failure.cause)]
-    return []
+    checked = await check_hosts(allocation, job, checks, new_key(), on_progress=on_progress)
+    checked.report.findings += [
+        Finding(
+            check="hosts",
+            severity="warning",
+            category="placement",
+            summary=event.message,
+            fix=_SPARE_FIX,
+            hosts=event.hosts[:1],
+        )
+        for event in checked.events
+    ]
+    return checked.report
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
+from prefect_horovod.cli import verbose_option
 from prefect_horovod.hosts import Allocation, HostFile, HostSource, provision, source_for
 from prefect_horovod.model.errors import BadInput
 from prefect_horovod.model.host import SSHSettings
@@ -22,7 +23,8 @@ Command = Callable[..., Any]
 # A command's own options follow it, with or without `--`.
 COMMAND_FOLLOWS = {"allow_interspersed_args": False}
 
-_ACCESS = [
+_SSH_OPTIONS = [
+    verbose_option,
     click.option(
         "-H", "--hosts", "--host", metavar="SPEC", help="A list such as 'gpu[01-16]:8', a file, or 'auto'."
     ),
@@ -41,7 +43,7 @@ _ACCESS = [
     click.option("--agent-python", metavar="PATH", help="The Python (3.6 or later) that runs the agent."),
     click.option("--state-dir", metavar="DIR", help="A local folder on the hosts.  [default: /tmp]"),
 ]
-_WHERE = [
+_JOB_OPTIONS = [
     click.option("--spares", metavar="SPEC", help="Hosts that can replace a bad one."),
     click.option(
         "-np", "-n", "--num-proc", "processes", type=int, metavar="N", help="Ranks.  [default: all slots]"
@@ -54,6 +56,12 @@ _WHERE = [
         "--not-secret", multiple=True, metavar="NAME", help="Don't take this variable for a secret."
     ),
     click.option("--upload", metavar="DIR", help="Copy this folder to every host's working directory."),
+    click.option(
+        "--launcher",
+        type=click.Choice(["auto", "mpi", "direct"]),
+        default="auto",
+        help="How ranks start.  [default: auto, which is mpi if the hosts have an mpirun]",
+    ),
     click.option("--mpirun", default="mpirun", metavar="PATH", help="The mpirun on the hosts."),
     click.option(
         "--mpi-args", default="", metavar="TEXT", help="More options for mpirun. They override ours."
@@ -129,6 +137,8 @@ class SshOptions:
 
 @dataclass(frozen=True)
 class JobOptions(SshOptions):
+    """The same, and the job's environment and checks."""
+
     spares: str | None
     processes: int | None
     workdir: str | None
@@ -137,6 +147,7 @@ class JobOptions(SshOptions):
     secret_env: Sequence[str]
     not_secret: Sequence[str]
     upload: str | None
+    launcher: Literal["auto", "mpi", "direct"]
     mpirun: str
     mpi_args: str
     interface: str | None
@@ -165,6 +176,7 @@ class JobOptions(SshOptions):
             not_secret=list(self.not_secret),
             upload=self.upload,
             processes=self.processes,
+            launcher=self.launcher,
             mpirun=self.mpirun,
             mpirun_options=split_words(self.mpi_args, "--mpi-args"),
             interface=self.interface,
@@ -184,14 +196,14 @@ class JobOptions(SshOptions):
         )
 
 
-def access_options(command: Command) -> Command:
-    """Add the options of `SshOptions`, and pass them as `access`."""
-    return _bundle(command, "access", SshOptions, _ACCESS)
+def ssh_options(command: Command) -> Command:
+    """Add the options of `SshOptions`, and pass them as `login`."""
+    return _bundle(command, "login", SshOptions, _SSH_OPTIONS)
 
 
-def where_options(command: Command) -> Command:
+def job_options(command: Command) -> Command:
     """Add the options of `JobOptions`, and pass them as `where`."""
-    return _bundle(command, "where", JobOptions, _ACCESS + _WHERE)
+    return _bundle(command, "where", JobOptions, _SSH_OPTIONS + _JOB_OPTIONS)
 
 
 def given(**values: Any) -> dict[str, Any]:

@@ -10,36 +10,31 @@ import click
 from rich.console import Console
 
 from prefect_horovod.cli import CANCELLED, FAILED
-from prefect_horovod.cli.options import COMMAND_FOLLOWS, JobOptions, where_options
+from prefect_horovod.cli.options import COMMAND_FOLLOWS, JobOptions, job_options
 from prefect_horovod.cli.supervision import policy_and_settings, supervision_options
 from prefect_horovod.hosts import Allocation
-from prefect_horovod.launch.dry_run import describe_launch
-from prefect_horovod.launch.mpi.options import parse_options
 from prefect_horovod.model.errors import HorovodError, PreflightFailed, Superseded, TrainingFailed
 from prefect_horovod.model.job import Job
 from prefect_horovod.model.result import Result
 from prefect_horovod.model.run_folder import RunFolder
 from prefect_horovod.preflight import Checks
-from prefect_horovod.remote.pool import ConnectionPool
 from prefect_horovod.report.terminal import print_result
 from prefect_horovod.run import Policy
-from prefect_horovod.run.api import new_key
-from prefect_horovod.run.recorder import RunRecorder
+from prefect_horovod.run.api import describe_launch, new_key
+from prefect_horovod.run.machine import Run, open_run
 from prefect_horovod.run.stopping import stop_run
 
 _EXIT_STATUS = {"succeeded": 0, "cancelled": CANCELLED}
 
 
 @click.command(context_settings=COMMAND_FOLLOWS)
-@where_options
+@job_options
 @click.option(
     "--run-dir", metavar="DIR", help="For the logs and result.json. Give a running job's to attach."
 )
 @click.option("--name", help="A name for the job.  [default: train]")
 @click.option("--no-preflight", is_flag=True, help="Launch without checking the hosts.")
-@click.option(
-    "--dry-run", is_flag=True, help="Print mpirun's command and the environment, and launch nothing."
-)
+@click.option("--dry-run", is_flag=True, help="Print how the ranks would start, and launch nothing.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 @supervision_options
 @click.argument("command", nargs=-1, required=True)
@@ -60,16 +55,15 @@ def run(
         signal.signal(number, signal.default_int_handler)
     policy, settings = policy_and_settings(options)
     job = where.job(command, **settings)
-    parse_options(job.mpirun_options)
     checks = where.checks
     hosts = asyncio.run(where.allocation())
     if dry_run:
-        return click.echo(asyncio.run(_describe(hosts, job)), nl=False)
+        return click.echo(asyncio.run(describe_launch(hosts, job)), nl=False)
     key = new_key()
     folder = (
         RunFolder.of(f"{time.strftime('%Y%m%d-%H%M%S')}-{key}") if run_dir is None else RunFolder(run_dir)
     )
-    result = _run(hosts, job, policy, None if no_preflight else checks, RunRecorder(folder, key, hosts, job))
+    result = _run(hosts, job, policy, None if no_preflight else checks, open_run(hosts, job, folder, key))
     if as_json:
         click.echo(result.model_dump_json(indent=2))
     else:
@@ -77,14 +71,15 @@ def run(
     click.get_current_context().exit(_EXIT_STATUS.get(result.status, FAILED))
 
 
-def _run(hosts: Allocation, job: Job, policy: Policy, checks: Checks | None, recorder: RunRecorder) -> Result:
-    """`recorder` has the folder until the flow's `train` takes it over."""
-    folder = recorder.folder
+def _run(hosts: Allocation, job: Job, policy: Policy, checks: Checks | None, opened: Run) -> Result:
+    """`opened` has the folder, so that the run can be seen and stopped, until the flow's `train` takes it."""
+    folder = opened.recorder.folder
     try:
         click.echo(f"The run's folder is {folder.path}", err=True)
         from prefect_horovod.flows import run_in_a_flow
 
-        return run_in_a_flow(hosts, job, policy, checks, folder)
+        with opened.recorder.log_sink.active():
+            return run_in_a_flow(hosts, job, policy, checks, folder)
     except KeyboardInterrupt:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
@@ -96,16 +91,11 @@ def _run(hosts: Allocation, job: Job, policy: Policy, checks: Checks | None, rec
         if failure.result:
             return failure.result
     except PreflightFailed as failure:
-        recorder.fail_preflight(failure.cause, failure.result.findings if failure.result else [])
-        recorder.flush()
+        opened.fail_preflight(failure.cause, failure.result.findings if failure.result else [])
+        asyncio.run(opened.recorder.flushed())
     except HorovodError:
-        recorder.withdraw()
+        opened.recorder.withdraw()
         raise
     finally:
         folder.let_go()
     return folder.read_result()
-
-
-async def _describe(hosts: Allocation, job: Job) -> str:
-    async with ConnectionPool(hosts.ssh) as pool:
-        return await describe_launch(pool, hosts, job)

@@ -8,6 +8,7 @@ from typing import Any
 import click
 from pydantic import ValidationError
 
+from prefect_horovod.cli import verbose_option
 from prefect_horovod.cli.options import COMMAND_FOLLOWS
 from prefect_horovod.cli.supervision import policy_and_settings, supervision_options
 from prefect_horovod.model.errors import HorovodError
@@ -29,6 +30,10 @@ from prefect_horovod.sagemaker.verdict import Verdict
 @click.option("--no-preflight", is_flag=True, help="Launch without checking the hosts.")
 @click.option("--skip", multiple=True, metavar="CHECK", help="Leave a check out.")
 @click.option("--warn", multiple=True, metavar="CHECK", help="Lower a check's errors to warnings.")
+@click.option(
+    "--launcher", type=click.Choice(["auto", "mpi", "direct"]), help="How ranks start.  [default: auto]"
+)
+@verbose_option
 @supervision_options
 @click.argument("command", nargs=-1)
 def sagemaker(

@@ -8,8 +8,7 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, Field, ValidationError
 
-from prefect_horovod.agent.runtime.masking import mask
-from prefect_horovod.agent.runtime.secret_names import secret_values
+from prefect_horovod.agent.runtime.masking import mask, secret_values
 from prefect_horovod.hosts.commands import run_command
 from prefect_horovod.hosts.files import decode
 from prefect_horovod.hosts.parsing import EmptyList, parse_hosts

@@ -1,1 +1,1 @@
-"""Where ranks go, which network they use, and the command line for each MPI."""
+"""Where ranks go, which network they use, and the ways to start them."""

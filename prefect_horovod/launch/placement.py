@@ -1,13 +1,15 @@
-"""Which ranks run on which host."""
+"""Which ranks run on which host, and which of its GPUs they may use."""
 
 import itertools
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from prefect_horovod.launch.mpi.options import MAPPING, RANKING, Option
 from prefect_horovod.model.cause import Cause
-from prefect_horovod.model.errors import BadInput, Failure
+from prefect_horovod.model.errors import Failure
 from prefect_horovod.model.host import Host
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 Placement = dict[str, list[int]]
 """Ranks by host name."""
@@ -30,37 +32,43 @@ def place_ranks(hosts: Sequence[Host], gpus: Mapping[str, int], processes: int |
                 fix="Ask for fewer ranks, add hosts, or give each host's slots, as in n1:8.",
             )
         )
-    return _fill(slots, wanted)
+    return fill_in_order(slots, wanted)
 
 
-def follow_policy(placed: Placement, slots: Mapping[str, int], options: Mapping[str, Option]) -> Placement:
-    """Where Open MPI's --map-by and --rank-by put those ranks instead. `slots` is for all hosts."""
-    mapping, ranking = (
-        options[topic].values[0].lower() if topic in options else "" for topic in (MAPPING, RANKING)
-    )
-    counts = {name: len(ranks) for name, ranks in placed.items()}
-    for topic, policy in ((MAPPING, mapping), (RANKING, ranking)):
-        if re.search(r"span|^seq|^rankfile", policy):
-            raise BadInput(f"--{topic} {policy} isn't supported: ranks go to hosts by slot or by node")
-    if (each := re.match(r"ppr:([0-9]+):node", mapping)) and max(counts.values()) != int(each[1]):
-        raise BadInput(f"--map-by {mapping} differs from the host list: give the slots as in n1:{each[1]}")
-    if mapping.startswith("node"):
-        counts = {name: len(ranks) for name, ranks in _deal(slots, sum(counts.values())).items()}
-    if (ranking or mapping).startswith("node"):
-        return _deal(counts, sum(counts.values()))
-    return _fill(counts, sum(counts.values()))
-
-
-def _fill(slots: Mapping[str, int], wanted: int) -> Placement:
+def fill_in_order(slots: Mapping[str, int], wanted: int) -> Placement:
     ranks = iter(range(wanted))
     placed = {name: list(itertools.islice(ranks, count)) for name, count in slots.items()}
     return {name: own for name, own in placed.items() if own}
 
 
-def _deal(slots: Mapping[str, int], wanted: int) -> Placement:
-    """One rank to each host in turn, passing over those that are full."""
-    turns = (name for lap in range(max(slots.values())) for name, count in slots.items() if lap < count)
-    placed: Placement = {}
-    for rank, name in zip(range(wanted), turns, strict=False):
-        placed.setdefault(name, []).append(rank)
-    return placed
+@dataclass(frozen=True)
+class GpuShare:
+    """The GPUs that a job has on one host."""
+
+    count: int
+    variables: dict[str, str] = field(default_factory=dict)
+    """What holds the ranks to it."""
+
+
+def gpu_share(present: int, visible: str | None, granted: Sequence[int] | None) -> GpuShare:
+    """`visible` is the job's CUDA_VISIBLE_DEVICES, and `granted` the ids that Slurm gave it on this host."""
+    chosen = None if visible is None else _devices(visible)
+    # With no more GPUs in sight than were granted, a cgroup confines us, and the ids start anew at 0.
+    if granted is None or present <= len(granted) or not all(map(str.isdecimal, chosen or [])):
+        if chosen is None or not present:
+            return GpuShare(present)
+        return GpuShare(len(chosen) if "MIG-" in "".join(chosen) else min(present, len(chosen)))
+    ids = list(granted) if chosen is None else [int(device) for device in chosen]
+    if not set(ids) <= set(granted):
+        ids = [granted[position] for position in ids if position < len(granted)]  # As under a cgroup.
+    return GpuShare(len(ids), {VISIBLE: ",".join(map(str, ids)), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"})
+
+
+def _devices(visible: str) -> list[str]:
+    """CUDA reads up to the first entry that names no device."""
+    devices = []
+    for entry in visible.split(","):
+        if not re.fullmatch(r"[0-9]+|(GPU|MIG)-\S+", entry.strip()):
+            break
+        devices.append(entry.strip())
+    return devices

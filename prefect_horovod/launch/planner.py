@@ -1,25 +1,34 @@
-"""Asks the hosts what they have, and plans the launch."""
+"""Asks the hosts what they have, plans the launch, and makes its files on them."""
 
 from collections.abc import Mapping, Sequence
 
+from prefect_horovod.agent import protocol
+from prefect_horovod.agent.stored import HostSpec
 from prefect_horovod.hosts import Allocation
-from prefect_horovod.launch import schedulers
-from prefect_horovod.launch.gpus import VISIBLE, gpu_share
+from prefect_horovod.launch.direct import DirectLaunch
 from prefect_horovod.launch.inner_launchers import separate_trainings
-from prefect_horovod.launch.mpi.command import PRESET_TOPICS
-from prefect_horovod.launch.mpi.flavour import Flavour, detect
-from prefect_horovod.launch.mpi.options import Option, parse_options, parse_parameters
+from prefect_horovod.launch.method import LaunchMethod, Surveys, choose_method
+from prefect_horovod.launch.mpi.method import MpiLaunch
+from prefect_horovod.launch.mpi.options import exported
 from prefect_horovod.launch.network import Network, candidate_networks
-from prefect_horovod.launch.placement import follow_policy, place_ranks, slots_of
-from prefect_horovod.launch.plan import HostPlan, Plan
-from prefect_horovod.launch.survey import Survey
-from prefect_horovod.launch.variables import LIBRARY_PATH, add_variables
-from prefect_horovod.model.cause import Cause
-from prefect_horovod.model.errors import BadInput, Failure
+from prefect_horovod.launch.placement import VISIBLE, gpu_share, place_ranks, slots_of
+from prefect_horovod.launch.plan import HostPlan, Launch, Plan
+from prefect_horovod.launch.variables import (
+    HARMLESS,
+    HIDDEN_PREFIXES,
+    LIBRARY_PATH,
+    add_variables,
+    returned_to_ranks,
+)
+from prefect_horovod.model.errors import Failure
 from prefect_horovod.model.job import Job
+from prefect_horovod.model.result import Method
 from prefect_horovod.remote.connection import AgentConnection
-from prefect_horovod.remote.failures import raise_for
-from prefect_horovod.remote.pool import ask_all
+from prefect_horovod.remote.pool import ask_all, raise_for
+from prefect_horovod.remote.session import HostSession
+
+METHODS: Mapping[Method, LaunchMethod] = {"mpi": MpiLaunch(), "direct": DirectLaunch()}
+ATTEMPT_VARIABLE = "PREFECT_HOROVOD_ATTEMPT"
 
 _PROBE_TIMEOUT = 2
 
@@ -30,119 +39,117 @@ async def plan_launch(
     job: Job,
     environment: str,
     network: Network | None = None,
+    before: Method | None = None,
 ) -> Plan:
     """`connections` lead to the allocation's hosts, whose agents have the job's `environment` prepared.
 
-    Raises Failure or BadInput.
+    `before` is the method of the run's earlier attempts. Raises Failure or BadInput.
     """
-    options = parse_options(job.mpirun_options)
-    exported = dict(option.variable for option in options.values() if option.variable)
-    surveys = await _survey(connections, job, environment)
-    first = surveys[connections[0].name]
-    flavour = _flavour(connections[0].name, job, first)
-    preset = _preset(flavour, surveys, options)
+    variables = exported(job.mpirun_options)
+    surveys = await _survey(connections, job, environment, before)
+    name = choose_method(job, any(survey.mpirun for survey in surveys.values()), before)
 
     granted = allocation.slurm.gpus if allocation.slurm else {}
     shares = {
-        name: gpu_share(survey.gpus, (survey.variables | exported).get(VISIBLE), granted.get(name))
-        for name, survey in surveys.items()
+        host: gpu_share(survey.gpus, (survey.variables | variables).get(VISIBLE), granted.get(host))
+        for host, survey in surveys.items()
     }
-    gpus = {name: share.count for name, share in shares.items()}
-    placed = place_ranks(allocation.hosts, gpus, job.processes)
-    if not flavour.is_mpich:
-        slots = {host.name: slots_of(host, gpus[host.name]) for host in allocation.hosts}
-        placed = follow_policy(placed, slots, preset | options)
-
+    gpus = {host: share.count for host, share in shares.items()}
+    slots = {host.name: slots_of(host, gpus[host.name]) for host in allocation.hosts}
+    placed = METHODS[name].place(job, surveys, slots, place_ranks(allocation.hosts, gpus, job.processes))
     if refusal := separate_trainings(job, list(map(len, placed.values()))):
         raise Failure(refusal)
 
     if len(placed) == 1:
         network = {}
     elif network is None or not network.keys() >= placed.keys():
-        network = await _pick_network(
-            [connection for connection in connections if connection.name in placed], job
-        )
+        network = await _pick_network([each for each in connections if each.name in placed], job)
 
     slurm = {"SLURM_JOB_ID": allocation.slurm.job_id} if allocation.slurm else {}
-    plan = Plan(
-        flavour=flavour,
-        # Called by its path, Open MPI puts its own folders first in the ranks' search paths.
-        mpirun=first.mpirun if first.mpirun and "/" in job.mpirun else job.mpirun,
-        hosts=[
-            HostPlan(
-                name=name,
-                ranks=ranks,
-                interface=network.get(name),
-                gpus=gpus[name],
-                variables=exported | shares[name].variables,
-                defaults=slurm | schedulers.returned_to_ranks(surveys[name].variables, job.env),
-            )
-            for name, ranks in placed.items()
-        ],
-        preset=[word for topic in PRESET_TOPICS if topic in preset for word in preset[topic].words],
-        unset=list(schedulers.HIDDEN_PREFIXES),
-    )
-    add_variables(plan, surveys, preset | options | parse_parameters(flavour.major, {}, exported))
+    hosts = [
+        HostPlan(
+            name=host,
+            ranks=ranks,
+            interface=network.get(host),
+            gpus=gpus[host],
+            variables=variables | shares[host].variables,
+            defaults=slurm | returned_to_ranks(surveys[host].variables, job.env),
+        )
+        for host, ranks in placed.items()
+    ]
+    plan = Plan(method=name, hosts=hosts, unset=list(HIDDEN_PREFIXES))
+    METHODS[name].complete(plan, job, surveys)
+    add_variables(plan, surveys)
     return plan
 
 
-async def _survey(connections: Sequence[AgentConnection], job: Job, environment: str) -> dict[str, Survey]:
-    read = [VISIBLE, LIBRARY_PATH, *schedulers.HARMLESS]
-    answers = await ask_all(
-        connections,
-        lambda connection: connection.call(
-            "survey.for_launch",
-            name=environment,
-            mpirun=job.mpirun,
-            leads=connection is connections[0],
-            read=read,
-        ),
+async def prepare_attempt(
+    hosts: Sequence[HostSession], job: Job, plan: Plan, number: int, resume: Sequence[str], launch_id: str
+) -> Launch:
+    """Make the attempt's files on its hosts. `resume` is added to the command. Raises Failure."""
+    method = METHODS[plan.method]
+    limits = [limit for limit in (job.start_timeout, job.hang_timeout) if limit]
+    specs = {
+        host.name: HostSpec(
+            launch_id=launch_id,
+            ranks=host.ranks,
+            command=[*job.command, *resume],
+            variables={**host.variables, ATTEMPT_VARIABLE: str(number)},
+            defaults=host.defaults,
+            daemon_variables=host.daemon_variables,
+            leader=method.leader,
+            log_cap=job.log_cap,
+            grace=job.grace,
+            files=job.progress.files if job.progress else [],
+            checkpoint_folder=job.checkpoints.folder if job.checkpoints else None,
+            look_every=min(limits) / 4 if limits else None,  # A new file must be found well within them.
+        )
+        for host in plan.hosts
+    }
+    method.prepare(plan, list(specs.values()))
+
+    async def prepare(host: HostSession) -> protocol.AttemptPaths:
+        spec, code = specs[host.name], host.connection.launch_files
+        return await host.call(protocol.PrepareAttempt(key=host.key, number=number, spec=spec, code=code))
+
+    used = [host for host in hosts if host.name in specs]
+    paths = raise_for(await ask_all(used, prepare))[plan.hosts[0].name]
+    machines = {host.name: host.connection.machine for host in used}
+    return Launch(
+        number=number,
+        hosts=[host.connection.host for host in used],
+        plan=plan,
+        leader_command=method.leader_command(plan, job, paths),
+        boots={name: machine.boot for name, machine in machines.items()},
+        addresses={name: machine.ssh_address for name, machine in machines.items() if machine.ssh_address},
     )
-    return {name: Survey.model_validate(answer) for name, answer in raise_for(answers).items()}
 
 
-def _flavour(host: str, job: Job, survey: Survey) -> Flavour:
-    if flavour := detect(survey.banner):
-        return flavour
-    if survey.mpirun:
-        said = survey.banner.strip().splitlines()[:1] or ["nothing"]
-        summary = f"{survey.mpirun} on {host} is neither Open MPI's nor MPICH's: --version says {said[0]}"
-    else:
-        summary = f"{job.mpirun} was not found on {host}."
-    fix = "Install Open MPI or MPICH, and put it on the PATH with --setup, or give its path with --mpirun."
-    raise Failure(Cause(category="toolchain", summary=summary, fix=fix, hosts=[host]))
+async def _survey(
+    connections: Sequence[AgentConnection], job: Job, environment: str, before: Method | None
+) -> Surveys:
+    mpirun = job.mpirun if choose_method(job, True, before) == "mpi" else None
+    read = [VISIBLE, LIBRARY_PATH, *HARMLESS]
 
+    async def survey(connection: AgentConnection) -> protocol.HostSurvey:
+        leads = connection is connections[0]
+        return await connection.call(
+            protocol.SurveyHost(environment=environment, mpirun=mpirun, leads=leads, read=read)
+        )
 
-def _preset(flavour: Flavour, surveys: Mapping[str, Survey], options: dict[str, Option]) -> dict[str, Option]:
-    """The Open MPI parameters that the hosts' files and variables set. The first host's count most."""
-    if flavour.is_mpich:
-        if stray := next((option for option in options.values() if option.is_parameter), None):
-            raise BadInput(f"{stray.flag} is an option of Open MPI, but the hosts' mpirun is {flavour}")
-        return {}
-    preset: dict[str, Option] = {}
-    for survey in reversed(list(surveys.values())):
-        preset |= parse_parameters(flavour.major, survey.parameter_files, survey.variables)
-    return preset
+    return raise_for(await ask_all(connections, survey))
 
 
 async def _pick_network(connections: Sequence[AgentConnection], job: Job) -> Network:
     """Among several, the first on which every host reaches the first host."""
-    candidates = candidate_networks(
-        {connection.name: connection.machine for connection in connections}, job.interface
-    )
+    first, *others = connections
+    candidates = candidate_networks({each.name: each.machine for each in connections}, job.interface)
     for network in candidates if len(candidates) > 1 else []:
-        if await _all_reach(
-            connections[1:], network[connections[0].name].address, connections[0].machine.ssh_port or 22
-        ):
+        if await _all_reach(others, network[first.name].address, first.machine.ssh_port or 22):
             return network
     return candidates[0]
 
 
 async def _all_reach(connections: Sequence[AgentConnection], address: str, port: int) -> bool:
-    reached = await ask_all(
-        connections,
-        lambda connection: connection.call(
-            "machine.reaches", address=address, port=port, timeout=_PROBE_TIMEOUT
-        ),
-    )
-    return all(reached.values.values())
+    request = protocol.Reaches(address=address, port=port, timeout=_PROBE_TIMEOUT)
+    return all((await ask_all(connections, lambda each: each.call(request))).values.values())

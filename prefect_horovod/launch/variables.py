@@ -1,46 +1,52 @@
-"""The variables that the launch adds to each host's environment."""
+"""The variables that every launch adds to the ranks' environment, and those that it hides from them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
-from prefect_horovod.launch.efa import efa_variables
-from prefect_horovod.launch.mpi.options import MAPPING
+from prefect_horovod.agent.protocol import HostSurvey
+from prefect_horovod.launch.mpi.flavour import Flavour
 from prefect_horovod.launch.plan import HostPlan, Plan
-from prefect_horovod.launch.survey import Survey
 
 LIBRARY_PATH = "LD_LIBRARY_PATH"
 
+# These would make mpirun, or a trainer, hand the launch to a batch scheduler in whose allocation we run.
+HIDDEN_PREFIXES = (
+    *("SLURM_", "PBS_", "LSB_", "LSF_", "SGE_", "PE_HOSTFILE", "LOADL_", "COBALT_"),
+    # What schedulers and their modules set in order to steer MPI.
+    *("HYDRA_BOOTSTRAP", "HYDRA_LAUNCHER", "HYDRA_RMK", "HYDRA_HOST_FILE"),
+    *("OMPI_MCA_plm", "OMPI_MCA_ras", "OMPI_MCA_orte_default_hostfile", "PRTE_MCA_plm", "PRTE_MCA_ras"),
+    # A launcher that srun or mpirun started is a rank itself.
+    *("PMI_", "OMPI_COMM_WORLD_", "PMIX_RANK", "PMIX_NAMESPACE", "PMIX_SERVER_", "PMIX_HOSTNAME"),
+    *("PMIX_DSTORE_", "PMIX_GDS_MODULE", "PMIX_PTL_MODULE", "PMIX_SECURITY_MODE", "PMIX_SYSTEM_TMPDIR"),
+)
+HARMLESS = (
+    *("SLURM_JOB_ID", "SLURM_JOB_NAME", "SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID"),
+    *("SLURM_SUBMIT_DIR", "SLURM_TMPDIR", "SLURM_CONF", "PBS_JOBID", "PBS_O_WORKDIR", "LSB_JOBID"),
+)
+"""Scripts name their files by these, and no library takes them to mean that the scheduler started it."""
+# Those with RDMA that a plugin before 1.7 can run on. Elsewhere libfabric aborts when it is asked for RDMA.
+_RDMA_INSTANCES = ("p4d.24xlarge", "p4de.24xlarge", "p5.48xlarge")
 
-def add_variables(plan: Plan, surveys: Mapping[str, Survey], chosen: Collection[str]) -> None:
-    """`chosen` has the topics of the Open MPI parameters that the user has set, in whichever way."""
+
+def add_variables(plan: Plan, surveys: Mapping[str, HostSurvey]) -> None:
     used = [surveys[host.name] for host in plan.hosts]
     first = plan.hosts[0].interface
     # Hosts must agree on a transport, so a fabric counts only if all have it.
     has_rdma = all(survey.has_rdma for survey in used)
-    any_rdma = any(survey.has_rdma for survey in used)
     has_efa = len(used) > 1 and all(survey.has_efa for survey in used)
     for position, (host, survey) in enumerate(zip(plan.hosts, used, strict=True)):
         host.variables.update(WORLD_SIZE=str(plan.size), GROUP_RANK=str(position))
         host.defaults.update(
             PYTHONUNBUFFERED="1",
             MASTER_ADDR=first.address if first else "127.0.0.1",
-            MASTER_PORT=str(used[0].free_port),
+            MASTER_PORT=str(used[0].free_ports[0]),
             **_sockets(host, has_rdma),
-            **(efa_variables(survey, plan.flavour) if has_efa else {}),
+            **(efa_variables(survey, plan.mpi.flavour if plan.mpi else None) if has_efa else {}),
         )
-        if not plan.flavour.is_mpich:
-            parameters = _open_mpi_parameters(host, has_rdma).items()
-            host.defaults |= {f"OMPI_MCA_{name}": value for name, value in parameters if name not in chosen}
-            if not any_rdma and MAPPING not in chosen:
-                # Most of a daemon's start goes into a scan of the PCI bus, which only a fabric needs.
-                host.daemon_variables["HWLOC_COMPONENTS"] = "-pci,-linux:pci,-linux:io"
-        if survey.mpi_libraries:
-            rest = host.variables.get(LIBRARY_PATH, survey.variables.get(LIBRARY_PATH))
-            host.variables[LIBRARY_PATH] = ":".join(filter(None, [survey.mpi_libraries, rest]))
 
 
 def _sockets(host: HostPlan, has_rdma: bool) -> dict[str, str]:
     """Left to itself, each library may pick another interface, such as docker0."""
-    name = _interface(host)
+    name = host.interface_name
     variables = dict.fromkeys(("GLOO_SOCKET_IFNAME", "HOROVOD_GLOO_IFACE", "FI_TCP_IFACE"), name)
     variables["NCCL_SOCKET_IFNAME"] = f"={name}"  # Without the sign it is a prefix.
     if not has_rdma:
@@ -48,12 +54,24 @@ def _sockets(host: HostPlan, has_rdma: bool) -> dict[str, str]:
     return variables
 
 
-def _interface(host: HostPlan) -> str:
-    return host.interface.name if host.interface else "lo"
+def efa_variables(survey: HostSurvey, flavour: Flavour | None) -> dict[str, str]:
+    """For AWS's Elastic Fabric Adapter, after doc/efa-env-var.md of aws-ofi-nccl.
+
+    A plugin that we didn't find counts as old: old ones corrupt data without these, new ones only slow.
+    """
+    plugin = tuple(map(int, (survey.efa_plugin or "0").split(".")))
+    variables = {"FI_EFA_FORK_SAFE": "1"}
+    # MPICH can't start if its own libfabric lacks the provider, and only old plugins need to be told.
+    if not (flavour and flavour.is_mpich) or (survey.efa_plugin and plugin < (1, 6)):
+        variables["FI_PROVIDER"] = "efa"
+    if plugin < (1, 6):
+        variables["NCCL_PROTO"] = "simple"
+    if plugin < (1, 7) and survey.product in _RDMA_INSTANCES:
+        variables["FI_EFA_USE_DEVICE_RDMA"] = "1"
+    return variables
 
 
-def _open_mpi_parameters(host: HostPlan, has_rdma: bool) -> dict[str, str]:
-    parameters = {"btl_tcp_if_include": _interface(host)}
-    if not has_rdma:
-        parameters["pml"] = "ob1"  # UCX and libfabric are for fabrics, and may pick the wrong interface.
-    return parameters
+def returned_to_ranks(inherited: Mapping[str, str], own: Mapping[str, str]) -> dict[str, str]:
+    """Of the hidden variables: the harmless, and what the job sets by name."""
+    harmless = {name: inherited[name] for name in HARMLESS if name in inherited}
+    return harmless | {name: value for name, value in own.items() if name.startswith(HIDDEN_PREFIXES)}

@@ -4,38 +4,54 @@ import asyncio
 import concurrent.futures
 import contextvars
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
-T = TypeVar("T")
+from prefect_horovod.model.log import log
 
-_TIME_TO_TIDY = 5
+T = TypeVar("T")
 
 
 async def alongside(main: Coroutine[Any, Any, T], *sides: Coroutine[Any, Any, None]) -> T:
     """The result of `main`. The `sides` run meanwhile, and an exception in one of them ends it."""
-    leader = asyncio.create_task(main)
-    tasks = [leader, *map(asyncio.create_task, sides)]
+    async with _task_group() as group:
+        leader = group.create_task(main)
+        others = [group.create_task(side) for side in sides]
+        await asyncio.wait([leader])
+        for task in others:
+            task.cancel()
+    return leader.result()
+
+
+async def all_of(work: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """Like `asyncio.gather`, but the first exception ends the rest."""
+    async with _task_group() as group:
+        for each in work:
+            group.create_task(each)
+
+
+@asynccontextmanager
+async def _task_group() -> AsyncIterator[asyncio.TaskGroup]:
+    """One that raises its first exception as it is, since callers catch ours by their classes."""
     try:
-        running = set(tasks)
-        while not leader.done():
-            done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
-                task.result()
-        return leader.result()
-    finally:
-        await _cancel(tasks)
+        async with asyncio.TaskGroup() as group:
+            yield group
+    except BaseExceptionGroup as errors:
+        first, *others = errors.exceptions
+        for error in others:
+            log.debug("A task that was being ended raised %r", error)
+        raise first from first.__cause__
 
 
-async def _cancel(tasks: list[asyncio.Task[Any]]) -> None:
-    # More than once, since before Python 3.12 `wait_for` can swallow a cancellation.
-    while running := [task for task in tasks if task.cancel()]:
-        await asyncio.wait(running, timeout=_TIME_TO_TIDY)
-    await asyncio.gather(*tasks, return_exceptions=True)
+def start_thread(work: Callable[[], None], name: str) -> None:
+    """In the caller's context. A thread that never returns can't keep the process from exiting."""
+    run = contextvars.copy_context().run
+    threading.Thread(target=run, args=[work], name=f"prefect-horovod-{name}", daemon=True).start()
 
 
 async def in_thread(call: Callable[[], T]) -> T:
-    """Like `asyncio.to_thread`, but a call that never returns can't keep the process from exiting."""
+    """Like `asyncio.to_thread`, in a thread from `start_thread`."""
     outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
     outcome.set_running_or_notify_cancel()
 
@@ -45,5 +61,5 @@ async def in_thread(call: Callable[[], T]) -> T:
         except BaseException as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
+    start_thread(run, "call")
     return await asyncio.wrap_future(outcome)

@@ -6,21 +6,22 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from prefect_horovod.model.concurrency import start_thread
 from prefect_horovod.model.errors import Superseded
+from prefect_horovod.model.log import log
 
 PATIENCE_SECONDS = 15
-_IDLE_SECONDS = 2
 
 
 class DiskQueue:
-    """Does what it is given in order. An OSError or a takeover is kept, for the caller to look at."""
+    """Does what it is given in order. An error or a takeover is kept, for the caller to look at."""
 
     def __init__(self) -> None:
         self.waiting_bytes = 0
         self.error: OSError | None = None
         self._superseded: Superseded | None = None
         self._work: deque[tuple[Callable[[], object], int]] = deque()
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
         self._has_thread = False
         self._last_done = 0.0
 
@@ -33,15 +34,17 @@ class DiskQueue:
         return bool(self._work) and time.monotonic() - self._last_done > PATIENCE_SECONDS
 
     def put(self, work: Callable[[], object], size: int = 0) -> None:
-        with self._changed:
+        with self._lock:
             if not self._work:
                 self._last_done = time.monotonic()
             self._work.append((work, size))
             self.waiting_bytes += size
-            self._changed.notify_all()
-            if not self._has_thread:
-                threading.Thread(target=self._run, name="prefect-horovod-disk", daemon=True).start()
-                self._has_thread = True
+            needs_thread, self._has_thread = not self._has_thread, True
+        if needs_thread:
+            try:
+                start_thread(self._run, "disk")
+            except RuntimeError as error:  # No thread is to be had just now. The next work tries again.
+                self._has_thread, self.error = False, OSError(0, str(error))
 
     def raise_if_superseded(self) -> None:
         if self._superseded:
@@ -60,8 +63,8 @@ class DiskQueue:
 
     def _run(self) -> None:
         while True:
-            with self._changed:
-                if not self._changed.wait_for(lambda: self._work, _IDLE_SECONDS):
+            with self._lock:
+                if not self._work:
                     self._has_thread = False
                     return
                 work, size = self._work[0]
@@ -69,11 +72,10 @@ class DiskQueue:
                 work()
             except Superseded as error:
                 self._superseded = error
-            except OSError as error:
-                self.error = error
-            except ValueError as error:  # BadInput, or text that has no encoding.
-                self.error = OSError(0, str(error))
-            with self._changed:
+            except Exception as error:
+                self.error = error if isinstance(error, OSError) else OSError(0, str(error))
+                log.debug("Couldn't use the run folder: %r", error)
+            with self._lock:
                 self._work.popleft()
                 self.waiting_bytes -= size
                 self._last_done = time.monotonic()

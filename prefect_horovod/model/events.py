@@ -1,6 +1,7 @@
 """What happens in a run, as it happens."""
 
 import logging
+import time
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Literal
 
@@ -31,7 +32,7 @@ EventKind = Literal[
 
 
 def now() -> datetime:
-    return datetime.now(UTC)
+    return datetime.fromtimestamp(time.time(), UTC)
 
 
 class Event(Record):

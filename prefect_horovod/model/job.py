@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 
-from prefect_horovod.agent.runtime.secret_names import looks_secret, may_be_plain
+from prefect_horovod.agent.runtime.masking import looks_secret, may_be_plain
 from prefect_horovod.model.base import Settings
 from prefect_horovod.model.cause import Sign, compile_pattern
 from prefect_horovod.model.checkpoints import Checkpoints

@@ -1,5 +1,6 @@
 """The record of a run: what `result.json` holds."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Literal
 
@@ -186,3 +187,8 @@ class Result(_Described):
 def launch_id(started_at: datetime) -> str:
     """Tells an attempt from all others. A launcher that lacks the run's record counts from 1 again."""
     return f"{started_at.timestamp():.6f}"
+
+
+def launched(attempts: Iterable[Attempt]) -> list[Attempt]:
+    """Without those that failed before any rank could start."""
+    return [attempt for attempt in attempts if attempt.ranks]

@@ -1,7 +1,8 @@
 """The record of a run on the launcher's disk. This class owns its file names.
 
 result.json               the status, the cause, and each attempt's ranks
-run.json                  the hosts and the job, without secrets, for attaching and stopping
+run.json                  the run's state, its hosts and its job, without secrets: all that it needs to go on
+launcher.log              what its launchers did, and the errors that they got over
 launcher                  locked by the process that has the run
 attempt-N/evidence.json   what a failed attempt's cause was drawn from
 attempt-N/HOST/NAME.log   each rank's output, mpirun's or its daemon's, and the job's own log files
@@ -26,6 +27,7 @@ from prefect_horovod.model.result import FORMAT, Result
 # Given up when logs have filled the disk, so that the verdict can still be written.
 _RESERVED_BYTES = 1 << 20
 _LARGEST_RECORD_BYTES = 512 << 20
+_LARGEST_LOG_BYTES = 16 << 20
 
 
 def home() -> Path:
@@ -34,11 +36,14 @@ def home() -> Path:
 
 
 class RunFolder:
+    """One run's folder, which need not exist yet. Its calls block."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
         self._result = self.path / "result.json"
         self._run = self.path / "run.json"
         self._launcher = self.path / "launcher"
+        self._log = self.path / "launcher.log"
         self._stop = self.path / "stop"
         self._reserved_space = self.path / "ballast"
         self._lock: IO[bytes] | None = None
@@ -73,8 +78,16 @@ class RunFolder:
     def read_run(self) -> Any:
         return self._read(self._run)
 
-    def write_run(self, run: dict[str, Any]) -> None:
-        self._replace(self._run, json.dumps(run, indent=1))
+    def write_run_json(self, text: str) -> None:
+        self._replace(self._run, text)
+
+    def append_to_log(self, line: str) -> None:
+        """A full one becomes launcher.log.1, in the place of the last."""
+        with self._log.open("a", encoding="utf-8") as file:
+            file.write(line)
+            is_full = file.tell() > _LARGEST_LOG_BYTES
+        if is_full:
+            self._log.replace(f"{self._log}.1")
 
     def write_evidence(self, number: int, evidence: Evidence) -> None:
         self._replace(self.path / f"attempt-{number}" / "evidence.json", evidence.model_dump_json(indent=1))
@@ -122,7 +135,7 @@ class RunFolder:
         """Remove the record of a run that never began."""
         self.let_go()
         with suppress(OSError):
-            for file in (self._result, self._run, self._launcher, self._stop):
+            for file in (self._result, self._run, self._launcher, self._log, self._stop):
                 file.unlink(missing_ok=True)
             self.path.rmdir()
 

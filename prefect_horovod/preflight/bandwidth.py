@@ -3,17 +3,18 @@
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
+from prefect_horovod.agent.protocol import MeasureSpeed
 from prefect_horovod.launch.network import Network
 from prefect_horovod.model.cause import Finding
 from prefect_horovod.preflight.blame import Pair, ring
 from prefect_horovod.preflight.findings import Fault, on_each, unchecked
-from prefect_horovod.preflight.inspection import MARGIN
+from prefect_horovod.preflight.inspection import MARGIN_SECONDS
 from prefect_horovod.preflight.network import PortRange, listening
 from prefect_horovod.remote.connection import AgentConnection
-from prefect_horovod.remote.pool import ask_all
+from prefect_horovod.remote.pool import Answers, ask_all
 
-_SECONDS = 0.15
-_FAR_BELOW = 0.25
+_MEASURE_SECONDS = 0.15
+_SLOW_SHARE = 0.25
 _TRIES = 3
 
 
@@ -36,7 +37,7 @@ def slow_hosts(speeds: Mapping[str, float]) -> list[Finding]:
     median = statistics.median_high(speeds.values())
 
     def judge(speed: float) -> Iterator[Fault]:
-        if speed < _FAR_BELOW * median:
+        if speed < _SLOW_SHARE * median:
             what = (
                 f"TCP is far slower than the median of {in_bits(median)}, and all ranks wait for the slowest."
             )
@@ -58,16 +59,15 @@ async def check_bandwidth(
             pairs = ring(names, [1])
             for start in range(0, len(pairs), len(names) or 1):
                 sources = {target: source for source, target in pairs[start : start + len(names)]}
-                answers = await ask_all(
-                    [connection for connection in connections if connection.name in sources],
-                    lambda connection, of=sources: connection.call(  # type: ignore[misc]
-                        "peers.measure",
-                        deadline=MARGIN,
-                        address=network[of[connection.name]].address,
-                        port=listeners.values[of[connection.name]][0],
-                        seconds=_SECONDS,
-                    ),
-                )
+                requests = {
+                    target: MeasureSpeed(
+                        address=network[source].address,
+                        port=listeners.values[source][0],
+                        seconds=_MEASURE_SECONDS,
+                    )
+                    for target, source in sources.items()
+                }
+                answers = await _measure(connections, requests)
                 errors |= answers.errors
                 for name, rate in answers.values.items():
                     rates[sources[name], name] = max(rate, rates.get((sources[name], name), 0))
@@ -78,3 +78,10 @@ async def check_bandwidth(
         return unchecked("collective", "network", reasons), ""
     speeds = host_speeds(rates)
     return slow_hosts(speeds), f"TCP {in_bits(statistics.median_high(speeds.values()))} a host"
+
+
+async def _measure(
+    connections: Sequence[AgentConnection], requests: Mapping[str, MeasureSpeed]
+) -> Answers[float]:
+    asked = [connection for connection in connections if connection.name in requests]
+    return await ask_all(asked, lambda connection: connection.call(requests[connection.name], MARGIN_SECONDS))

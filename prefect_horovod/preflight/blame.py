@@ -1,7 +1,8 @@
-"""Which connections to try between hosts, and whose fault the failed ones are."""
+"""Whose fault a failure between hosts is: by which connections failed, or by trying parts of the cluster."""
 
+import asyncio
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Literal, NamedTuple
 
 Pair = tuple[str, str]
@@ -9,6 +10,10 @@ Pair = tuple[str, str]
 Direction = Literal["inbound", "outbound"]
 
 MOST_FOR_ALL_PAIRS = 64
+Passes = Callable[[list[str]], Awaitable[bool]]
+
+# When this many disjoint parts of several hosts all fail, the fault is common to all.
+_ENOUGH_PARTS = 4
 
 
 class Blocked(NamedTuple):
@@ -78,3 +83,44 @@ def _ends(pair: Pair) -> list[tuple[str, Direction]]:
 
 def _in_order(order: list[str], names: set[str]) -> list[str]:
     return [name for name in order if name in names]
+
+
+async def isolate(hosts: Sequence[str], passes: Passes) -> list[str]:
+    """`hosts` failed together. Gives those that fail alone or beside a sound host; none if it can't tell.
+
+    Disjoint parts are tried at once, so it takes about log2(hosts) trials' time.
+    """
+    culprits: list[str] = []
+    sound: list[str] = []  # They have worked with another host.
+    alone: list[str] = []  # They have worked, but only by themselves, which tries no network.
+    failing = [list(hosts)]
+    while failing:
+        culprits += [group[0] for group in failing if len(group) == 1]
+        parts = [half for group in failing if (cut := len(group) // 2) for half in (group[:cut], group[cut:])]
+        failing = []
+        for part, passed in zip(parts, await asyncio.gather(*map(passes, parts)), strict=True):
+            if passed:
+                (sound if len(part) > 1 else alone).extend(part)
+            else:
+                failing.append(part)
+        if len(failing) >= _ENOUGH_PARTS and not sound and not alone and len(failing[0]) > 1:
+            return []
+    if not culprits:
+        culprits = await _with_partners(alone, sound, passes)
+    return [name for name in hosts if name in culprits]
+
+
+async def _with_partners(suspects: list[str], sound: list[str], passes: Passes) -> list[str]:
+    if not sound:
+        # Of two hosts, either may be at fault.
+        for position in range(len(suspects) if len(suspects) > 2 else 0):
+            pair = [suspects[position - 1], suspects[position]]
+            if await passes(pair):
+                return await _with_partners([name for name in suspects if name not in pair], pair, passes)
+        return []
+    culprits = []
+    for start in range(0, len(suspects), len(sound)):
+        pairs = [list(pair) for pair in zip(sound, suspects[start:], strict=False)]
+        outcomes = await asyncio.gather(*map(passes, pairs))
+        culprits += [pair[1] for pair, passed in zip(pairs, outcomes, strict=True) if not passed]
+    return culprits

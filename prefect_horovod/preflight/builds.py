@@ -3,10 +3,13 @@
 import re
 from collections.abc import Iterator, Mapping
 
+from prefect_horovod.agent.protocol import Python
 from prefect_horovod.model.cause import Finding, Severity
+from prefect_horovod.model.job import Job
+from prefect_horovod.preflight.facts import Toolchain
 from prefect_horovod.preflight.findings import Fault, on_each
 from prefect_horovod.preflight.programs import PATH_FIX
-from prefect_horovod.preflight.toolchain import FRAMEWORKS, Python, Toolchain
+from prefect_horovod.preflight.toolchain import FRAMEWORKS
 from prefect_horovod.preflight.versions import numbers, satisfies
 
 _REBUILD = "Build it again: `{} pip install --no-cache-dir --force-reinstall --no-deps horovod`."
@@ -32,7 +35,9 @@ _KNOWN_BAD = (
 )
 
 
-def build_findings(hosts: Mapping[str, Toolchain], several_hosts: bool) -> list[Finding]:
+def build_findings(
+    hosts: Mapping[str, Toolchain], several_hosts: bool, has_mpirun: bool = True
+) -> list[Finding]:
     missing = [set(t.python.imports.missing) for t in hosts.values() if t.python and t.python.imports]
     missing_on_all = set.intersection(*missing) if missing else set()
 
@@ -41,13 +46,29 @@ def build_findings(hosts: Mapping[str, Toolchain], several_hosts: bool) -> list[
         if python := toolchain.python:
             yield from _import_faults(toolchain, python, missing_on_all)
             yield from _horovod_faults(toolchain, python)
-            for package in python.libraries:
+            for package in python.libraries if has_mpirun else []:
                 yield from _library_faults(toolchain, python, package)
             for versions, what, fix in _KNOWN_BAD:
                 if all(satisfies(python.packages.get(name, ""), bad) for name, bad in versions.items()):
                     yield Fault("warning", "toolchain", what, fix)
         elif toolchain.python_said is not None:
             yield _silent_python(toolchain)
+
+    return on_each("toolchain", hosts, judge)
+
+
+def direct_launch_findings(hosts: Mapping[str, Toolchain], job: Job, ranks: int) -> list[Finding]:
+    """Of a script that needs MPI, where no mpirun will start it."""
+
+    def judge(toolchain: Toolchain) -> Iterator[Fault]:
+        for package in filter(toolchain.needs, ("horovod", "mpi4py")):
+            if job.launcher == "auto":
+                what = f"{job.mpirun} was not found, and the job imports {package}."
+                yield Fault("error", "toolchain", what, f"{PATH_FIX} Or name it with --mpirun.")
+            elif ranks > 1:
+                what = f"the job imports {package}, so without mpirun every rank would train alone."
+                fix = "Leave out --launcher direct. If the job makes no use of it, pass --warn toolchain."
+                yield Fault("error", "toolchain", what, fix)
 
     return on_each("toolchain", hosts, judge)
 
@@ -115,7 +136,7 @@ def _horovod_faults(toolchain: Toolchain, python: Python) -> Iterator[Fault]:
 
 
 def _library_faults(toolchain: Toolchain, python: Python, package: str) -> Iterator[Fault]:
-    path, library, mpirun = python.libraries[package], python.mpi_of(package), toolchain.mpi
+    path, library, mpirun = python.libraries[package], toolchain.mpi_of(package), toolchain.mpi
     if toolchain.programs.runs_python and not toolchain.may_use(package):
         return
     severity: Severity = "error" if toolchain.may_use(package) else "warning"

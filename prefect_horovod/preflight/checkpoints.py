@@ -5,15 +5,17 @@ import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 
+from prefect_horovod.agent.protocol import FindToken, LeaveToken, RemoveToken
 from prefect_horovod.model.cause import Finding
+from prefect_horovod.model.log import ignoring
 from prefect_horovod.preflight.findings import finding, named, unchecked
-from prefect_horovod.preflight.inspection import MARGIN, Inspection
+from prefect_horovod.preflight.inspection import MARGIN_SECONDS, Inspection
 from prefect_horovod.remote.connection import AgentConnection
 from prefect_horovod.remote.pool import ask_all
 from prefect_horovod.ssh.errors import RemoteError
 
 # NFS can take a moment to show a new file.
-_VISIBLE_WITHIN = 3
+_VISIBLE_WITHIN_SECONDS = 3
 # A spare that is down mustn't hold the job up. It is checked again before it is used.
 _SPARE_TIMEOUT = 2
 
@@ -43,18 +45,17 @@ async def _compare(
 ) -> tuple[list[str], dict[str, str]]:
     """The readers that don't see the writer's file, and those that gave no answer."""
     token = f".preflight-{uuid.uuid4().hex}"
-    where = {"name": environment, "folder": folder, "token": token}
-    levels = await writer.call("storage.leave_token", deadline=MARGIN, **where)
+    levels = await writer.call(
+        LeaveToken(environment=environment, folder=folder, token=token), MARGIN_SECONDS
+    )
+    request = FindToken(
+        environment=environment, folder=folder, levels=levels, token=token, timeout=_VISIBLE_WITHIN_SECONDS
+    )
     try:
-        seen = await ask_all(
-            readers,
-            lambda connection: connection.call(
-                "storage.sees_token", deadline=MARGIN, levels=levels, timeout=_VISIBLE_WITHIN, **where
-            ),
-        )
+        seen = await ask_all(readers, lambda connection: connection.call(request, MARGIN_SECONDS))
     finally:
         with suppress(RemoteError):
-            await writer.call("storage.remove_token", deadline=2, token=token)
+            await writer.call(RemoveToken(token=token), 2)
     return [name for name, sees in seen.values.items() if not sees], {
         n: str(e) for n, e in seen.errors.items()
     }
@@ -62,11 +63,11 @@ async def _compare(
 
 async def _ready_spares(inspection: Inspection) -> list[AgentConnection]:
     async def prepare(connection: AgentConnection) -> AgentConnection | None:
-        with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(connection.connect(), _SPARE_TIMEOUT)
-            await asyncio.wait_for(
-                connection.prepare_environment(inspection.environment, inspection.job, inspection.key), MARGIN
-            )
+        with ignoring(TimeoutError, f"look at the checkpoint folder from the spare {connection.name}"):
+            async with asyncio.timeout(_SPARE_TIMEOUT):
+                await connection.connect()
+            async with asyncio.timeout(MARGIN_SECONDS):
+                await connection.prepare_environment(inspection.environment, inspection.job, inspection.key)
             return connection
         return None
 

@@ -6,18 +6,19 @@ from typing import NamedTuple
 
 from prefect_horovod.agent.inject.trial import MARK, share
 from prefect_horovod.diagnose import diagnose
-from prefect_horovod.launch.network import Network
 from prefect_horovod.model.base import Record
 from prefect_horovod.model.cause import Cause, Finding
 from prefect_horovod.model.errors import Failure
 from prefect_horovod.model.job import Job
+from prefect_horovod.model.result import Method
 from prefect_horovod.preflight.bandwidth import check_bandwidth, in_bits
+from prefect_horovod.preflight.blame import isolate
 from prefect_horovod.preflight.fabric import fallback_findings
+from prefect_horovod.preflight.facts import Toolchain
 from prefect_horovod.preflight.findings import finding, from_cause, named
 from prefect_horovod.preflight.inspection import Inspection
-from prefect_horovod.preflight.isolate import isolate
 from prefect_horovod.preflight.network import port_ranges
-from prefect_horovod.preflight.toolchain import FRAMEWORKS, Toolchain, agent_source
+from prefect_horovod.preflight.toolchain import FRAMEWORKS, agent_source
 from prefect_horovod.supervise.trial import run_trial
 
 _SILENT = ("hang", "timeout", "unknown")
@@ -38,13 +39,15 @@ class Seen(Record):
 
 
 class Tried(NamedTuple):
+    """How one trial went. It passed if there is no `cause`."""
+
     cause: Cause | None
     seen: list[Seen] = []
     logs: dict[str, str] = {}
     """By host."""
 
 
-def choose_stack(toolchain: Toolchain) -> str | None:
+def choose_stack(toolchain: Toolchain, method: Method = "mpi") -> str | None:
     """What the script imports, or else the first that is installed."""
     if not (python := toolchain.python):
         return None
@@ -52,7 +55,7 @@ def choose_stack(toolchain: Toolchain) -> str | None:
     installed = [f"horovod.{name}" for name in FRAMEWORKS if name in built and name in python.packages]
     installed += [name for name in ("mpi4py", "torch") if name in python.packages]
     return min(
-        installed,
+        [stack for stack in installed if method == "mpi" or stack == "torch"],
         key=lambda stack: (
             not toolchain.may_use(stack.partition(".")[0]),
             stack.startswith("horovod") and toolchain.may_use("horovod") and not toolchain.may_use(stack),
@@ -93,11 +96,13 @@ def judge(stack: str, placed: Mapping[int, str], outputs: Mapping[int, str]) -> 
 
 
 class Collective:
-    def __init__(self, inspection: Inspection, toolchain: Toolchain, network: Network | None) -> None:
+    """The trial, and the smaller ones that find the host at fault when it fails."""
+
+    def __init__(self, inspection: Inspection, toolchain: Toolchain) -> None:
         self._inspection = inspection
-        self._network = network
+        self._network = inspection.network
         self._toolchain = toolchain
-        self._stack = choose_stack(toolchain)
+        self._stack = choose_stack(toolchain, inspection.method)
         self._failures: list[tuple[list[str], Cause]] = []
 
     async def check(self, names: list[str]) -> tuple[list[Finding], str]:
@@ -121,11 +126,14 @@ class Collective:
         if tried.seen:
             notes.append(self._describe(tried.seen))
         else:
-            summary = "The launch works, but no allreduce was tried: found no Horovod, mpi4py or PyTorch."
+            stacks = "Horovod, mpi4py or PyTorch" if inspection.method == "mpi" else "PyTorch"
+            summary = f"The launch works, but no allreduce was tried: found no {stacks}."
             fix = "Give the job's command, or activate its environment with --setup."
             findings.append(finding("collective", "unchecked", "toolchain", summary, fix))
         if self._network and len(names) > 1:
-            ports = port_ranges(inspection.job.mpirun_options, inspection.facts[names[0]])[0]
+            ports = port_ranges(inspection.job.mpirun_options, inspection.facts[names[0]], inspection.method)[
+                0
+            ]
             slow, note = await check_bandwidth(
                 [inspection.connections[name] for name in names], self._network, ports
             )
@@ -206,6 +214,7 @@ class Collective:
             command = [python, "-c", agent_source("trial"), self._stack, script]
         changes = {
             "command": command,
+            "launcher": self._inspection.method,
             "env": {"NCCL_DEBUG": "INFO", **job.env},
             "start_timeout": timeout,
             "hang_timeout": timeout / 2,

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterator, Mapping
 
+from prefect_horovod.agent.protocol import GpuFacts, GpuQuery
 from prefect_horovod.diagnose.signs.gpu import BROKEN_GPU, CONDEMNING_XIDS, XID
-from prefect_horovod.launch.gpus import VISIBLE, gpu_share
+from prefect_horovod.launch.placement import VISIBLE, gpu_share
 from prefect_horovod.model.cause import Finding, Severity
-from prefect_horovod.preflight.facts import Facts, GpuFacts, GpuQuery
+from prefect_horovod.preflight.facts import Facts
 from prefect_horovod.preflight.findings import Fault, differences, on_each
 
 Gpu = dict[str, str]

@@ -6,30 +6,39 @@ import json
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
+from prefect_horovod.agent.protocol import (
+    BeginChecks,
+    ErrorKind,
+    GatherFacts,
+    MountQuery,
+    Mounts,
+    ProgramQuery,
+)
 from prefect_horovod.hosts import Allocation
+from prefect_horovod.launch.method import choose_method
 from prefect_horovod.launch.mpi.options import parse_options
+from prefect_horovod.launch.network import Network
 from prefect_horovod.model.cause import Finding
 from prefect_horovod.model.host import Host
 from prefect_horovod.model.job import Job
+from prefect_horovod.model.result import Method
 from prefect_horovod.preflight import gpus
-from prefect_horovod.preflight.command import read_command
-from prefect_horovod.preflight.facts import Facts, Mounts
+from prefect_horovod.preflight.facts import Facts, Toolchain
 from prefect_horovod.preflight.findings import from_cause, unchecked
+from prefect_horovod.preflight.programs import read_command
 from prefect_horovod.preflight.report import OnProgress
 from prefect_horovod.preflight.resources import Clock
-from prefect_horovod.preflight.settings import Checks
-from prefect_horovod.remote.connection import AgentConnection
-from prefect_horovod.remote.errors import AgentError, NoAnswer
-from prefect_horovod.remote.failures import causes_of
+from prefect_horovod.remote.connection import AgentConnection, Machine
+from prefect_horovod.remote.errors import NoAnswer, RequestRefused, causes_of, is_refusal
 from prefect_horovod.remote.pool import ConnectionPool, ask_all
 from prefect_horovod.ssh.errors import RemoteError
 
 _MOST_PATHS = 50
 MOUNT_TIMEOUT = 4
 # Added to what the agent is allowed, for a request's way there and back on a busy launcher.
-MARGIN = 10
+MARGIN_SECONDS = 10
 
 
 class Timeouts(NamedTuple):
@@ -45,22 +54,49 @@ THOROUGH = Timeouts(login=None, facts=25, network=3.2)
 BRIEF = Timeouts(login=3, facts=4, network=1.5)
 
 
+class CheckOptions(Protocol):
+    """What the checks themselves read of the user's `Checks`."""
+
+    @property
+    def skip(self) -> list[str]: ...
+    @property
+    def warn(self) -> list[str]: ...
+    @property
+    def expect(self) -> dict[str, str]: ...
+    @property
+    def timeout(self) -> float: ...
+
+
 @dataclass
 class Inspection:
-    """One look at some hosts. Those that failed on the way are missing from the later dictionaries."""
+    """One look at some hosts: what was asked, and what has been learnt so far.
+
+    Hosts that failed on the way are missing from the later dictionaries.
+    """
 
     pool: ConnectionPool
     allocation: Allocation
     job: Job
-    checks: Checks
+    checks: CheckOptions
     key: str | None
+    method_before: Method | None
     timeouts: Timeouts = THOROUGH
     on_progress: OnProgress | None = None
+
+    # When a spare is checked.
+    spare: str | None = None
+    peers: Sequence[AgentConnection] = ()
+    """Hosts that aren't looked at, but that it must fit in with."""
+    usual_network: Network | None = None
+    reference: dict[str, dict[str, str]] = field(default_factory=dict)
+    """The versions on hosts that needn't be asked for them."""
 
     connections: dict[str, AgentConnection] = field(default_factory=dict)
     clocks: dict[str, Clock] = field(default_factory=dict)
     mounts: dict[str, Mounts] = field(default_factory=dict)
     facts: dict[str, Facts] = field(default_factory=dict)
+    network: Network | None = None
+    toolchains: dict[str, Toolchain] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
     notes: dict[str, str] = field(default_factory=dict)
 
@@ -69,6 +105,30 @@ class Inspection:
         self.command = read_command(self.job.command)
         described = json.dumps([self.job.workdir, self.job.setup, self.job.env, sorted(self.job.secrets)])
         self.environment = "preflight-" + hashlib.sha256(described.encode()).hexdigest()[:16]
+
+    @property
+    def method(self) -> Method:
+        """The one that a launch would choose. A host that couldn't say may have an mpirun."""
+        known = [facts.programs for facts in self.facts.values() if facts.programs]
+        has_mpirun = not known or any(programs.mpirun for programs in known)
+        return choose_method(self.job, has_mpirun, self.method_before)
+
+    @property
+    def is_brief(self) -> bool:
+        return self.timeouts is BRIEF
+
+    @property
+    def all_connections(self) -> list[AgentConnection]:
+        return [*self.peers, *self.connections.values()]
+
+    @property
+    def machines(self) -> dict[str, Machine]:
+        return {connection.name: connection.machine for connection in self.all_connections}
+
+    @property
+    def sample(self) -> Toolchain | None:
+        """One host's toolchain, to tell what the job uses."""
+        return min(self.toolchains.values(), key=lambda toolchain: not toolchain.python, default=None)
 
     @property
     def ready(self) -> list[AgentConnection]:
@@ -95,12 +155,10 @@ class Inspection:
         names = [host.name for host in hosts]
         self.connections = {name: self.connections[name] for name in names if name in self.connections}
         self.facts = {name: self.facts[name] for name in names if name in self.facts}
-        refusals: dict[str, RemoteError] = {n: e for n, e in errors.items() if isinstance(e, AgentError)}
+        refusals: dict[str, RemoteError] = {n: e for n, e in errors.items() if isinstance(e, RequestRefused)}
         logins = causes_of({name: error for name, error in errors.items() if name not in refusals})
         self.findings += [from_cause("login", cause) for cause in logins]
-        busy: dict[str, RemoteError] = {
-            n: e for n, e in refusals.items() if isinstance(e, AgentError) and e.kind == "busy"
-        }
+        busy = {name: error for name, error in refusals.items() if is_refusal(error, ErrorKind.BUSY)}
         others = {name: error for name, error in refusals.items() if name not in busy}
         self.findings += [from_cause("environment", cause) for cause in causes_of(others)]
         if not self.job.busy_timeout:
@@ -113,47 +171,46 @@ class Inspection:
         job, timeouts = self.job, self.timeouts
         paths = [word.rpartition("=")[2] for word in job.command if "/" in word and len(word) < 1000]
         paths = [job.checkpoints.folder, *paths] if job.checkpoints else paths
-        mounts = {"paths": paths[:_MOST_PATHS], "workdir": job.workdir or "~", "timeout": MOUNT_TIMEOUT}
-        asked = time.time()
-        begun = await connection.call(
-            "facts.begin",
-            deadline=MOUNT_TIMEOUT + MARGIN,
-            name=self.environment,
-            mounts=mounts if self.checks.wants("mounts") else None,
+        query = MountQuery(paths=paths[:_MOST_PATHS], workdir=job.workdir or "~", timeout=MOUNT_TIMEOUT)
+        first = BeginChecks(
+            environment=self.environment, mounts=None if "mounts" in self.checks.skip else query
         )
+        asked = time.time()
+        begun = await connection.call(first, MOUNT_TIMEOUT + MARGIN_SECONDS)
         self.connections[host.name] = connection
-        self.clocks[host.name] = Clock(least=begun["time"] - time.time(), most=begun["time"] - asked)
-        self.mounts[host.name] = Mounts.model_validate(begun["mounts"] or {})
+        self.clocks[host.name] = Clock(least=begun.time - time.time(), most=begun.time - asked)
+        self.mounts[host.name] = begun.mounts or Mounts(hung=[], blocked=[])
         if self.mounts[host.name].blocked:
             if "mounts" in self.checks.warn:  # Else its error says it all.
                 self.findings += unchecked("environment", "disk", {host.name: "a mount doesn't answer"})
             return
-        if not (begun["prepared"] and timeouts is BRIEF):
+        if not (begun.prepared and self.is_brief):
             await connection.prepare_environment(self.environment, job, self.key)
         program, python, script, _ = self.command
-        answer = await connection.call(
-            "facts.gather",
-            deadline=timeouts.facts + MARGIN,
-            name=self.environment,
+        mpirun = job.mpirun if choose_method(job, True, self.method_before) == "mpi" else None
+        request = GatherFacts(
+            environment=self.environment,
             key=self.key,
-            command={"program": program, "python": python, "script": script, "mpirun": job.mpirun},
+            command=ProgramQuery(program=program, python=python, script=script, mpirun=mpirun),
             checkpoints=job.checkpoints.folder if job.checkpoints else None,
             gpu_fields=gpus.FIELDS,
             skip=[check for check in self.checks.skip if not self._builds_on(check)],
             timeout=timeouts.facts,
         )
-        facts = self.facts[host.name] = Facts.model_validate(answer)
+        facts = Facts(**vars(await connection.call(request, timeouts.facts + MARGIN_SECONDS)))
+        self.facts[host.name] = facts
         facts.granted_gpus = self.allocation.slurm.gpus.get(host.name) if self.allocation.slurm else None
         facts.gpus = gpus.count(facts)
 
     def _builds_on(self, check: str) -> bool:
         """Whether other checks need this one's facts, even if it is skipped."""
-        return check in ("busy", "programs", "fabric") or (check == "gpu" and self.checks.wants("slots"))
+        return check in ("busy", "programs", "fabric") or (check == "gpu" and "slots" not in self.checks.skip)
 
     async def _log_in(self, host: Host) -> AgentConnection:
         limit = self.timeouts.login
         try:
-            answers = await asyncio.wait_for(self.pool.connect([host], None if limit is None else 0), limit)
+            async with asyncio.timeout(limit):
+                answers = await self.pool.connect([host], None if limit is None else 0)
         except TimeoutError:
             raise NoAnswer(f"no log-in within {limit} s") from None
         for error in answers.errors.values():

@@ -3,16 +3,11 @@
 import difflib
 from collections.abc import Collection, Mapping, Sequence
 
-from prefect_horovod.launch.mpi.options import parse_options
+from prefect_horovod.launch.mpi.options import exported, parse_options
 from prefect_horovod.model.cause import Finding
 from prefect_horovod.preflight.findings import finding
 
 _PREFIXES = ("OMPI_MCA_", "PRTE_MCA_")
-
-
-def exported(options: Sequence[str]) -> dict[str, str]:
-    """Variables that mpirun's options set."""
-    return dict(option.variable for option in parse_options(options).values() if option.variable)
 
 
 def mca_settings(options: Sequence[str], variables: Mapping[str, str]) -> dict[str, str]:

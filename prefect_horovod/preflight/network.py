@@ -6,14 +6,17 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
+from prefect_horovod.agent.protocol import RENDEZVOUS_PORTS, Connect, Listen, StopListening
+from prefect_horovod.launch.mpi.options import exported
 from prefect_horovod.launch.network import Network, candidate_networks
 from prefect_horovod.model.cause import Finding
 from prefect_horovod.model.errors import Failure
+from prefect_horovod.model.result import Method
 from prefect_horovod.preflight.blame import Blocked, Pair, blame, cover, ring
 from prefect_horovod.preflight.facts import Facts
 from prefect_horovod.preflight.findings import finding, from_cause, groups, named, unchecked
-from prefect_horovod.preflight.inspection import MARGIN, Inspection
-from prefect_horovod.preflight.mca import exported, mca_settings
+from prefect_horovod.preflight.inspection import MARGIN_SECONDS, Inspection
+from prefect_horovod.preflight.mca import mca_settings
 from prefect_horovod.remote.connection import AgentConnection
 from prefect_horovod.remote.pool import Answers, ask_all
 
@@ -21,7 +24,7 @@ PortRange = tuple[int, int]
 ANY_PORT: PortRange = (0, 0)
 _UNPRIVILEGED: PortRange = (1024, 65535)
 # Enough for a healthy network. What fails in this time gets a second, patient try.
-_FIRST_TRY = 0.3
+_FIRST_TRY_SECONDS = 0.3
 _AT_ONCE = 128
 
 
@@ -31,8 +34,10 @@ class Probe(NamedTuple):
     """Which of the destination's ports."""
 
 
-def port_ranges(options: Sequence[str], facts: Facts | None) -> list[PortRange]:
+def port_ranges(options: Sequence[str], facts: Facts | None, method: Method = "mpi") -> list[PortRange]:
     """Unless told otherwise, daemons and NCCL take any port, and Open MPI's ranks the first from 1024."""
+    if method == "direct":
+        return [ANY_PORT, RENDEZVOUS_PORTS]
     variables = {**(facts.variables if facts else {}), **exported(options)}
     programs = facts.programs if facts else None
     if programs and programs.daemons == ["hydra_pmi_proxy"]:
@@ -55,30 +60,18 @@ def _range(text: str) -> PortRange | None:
 async def listening(
     connections: Sequence[AgentConnection], ranges: Sequence[PortRange], stream: bool = False
 ) -> AsyncIterator[Answers[list[int]]]:
-    ports = await ask_all(
-        connections,
-        lambda connection: connection.call("peers.listen", deadline=MARGIN, ranges=ranges, stream=stream),
-    )
+    request = Listen(ranges=list(ranges), stream=stream)
+    ports = await ask_all(connections, lambda connection: connection.call(request, MARGIN_SECONDS))
     try:
         yield ports
     finally:
         opened = [connection for connection in connections if connection.name in ports.values]
-        await ask_all(
-            opened,
-            lambda connection: connection.call(
-                "peers.close", deadline=2, ports=ports.values[connection.name]
-            ),
-        )
+        await ask_all(opened, lambda each: each.call(StopListening(ports=ports.values[each.name]), 2))
 
 
-async def check_network(
-    inspection: Inspection,
-    connections: Sequence[AgentConnection],
-    *,
-    only: str | None = None,
-    prefer: Network | None = None,
-) -> Network | None:
-    """The first candidate that connects everyone. With `only`, just that host's connections are tried."""
+async def check_network(inspection: Inspection) -> list[Finding]:
+    """Sets `inspection.network` to the first that connects all. For a spare, only its pairs are tried."""
+    connections, only, prefer = inspection.all_connections, inspection.spare, inspection.usual_network
     # Two names for one machine are a finding of their own.
     distinct = {
         names[0]
@@ -88,23 +81,24 @@ async def check_network(
     }
     connections = [connection for connection in connections if connection.name in distinct]
     if len(connections) < 2:
-        return None
+        return []
     try:
         candidates = candidate_networks(
             {connection.name: connection.machine for connection in connections}, inspection.job.interface
         )
     except Failure as failure:
-        inspection.findings.append(from_cause("network", failure.cause))
-        return None
+        return [from_cause("network", failure.cause)]
     if prefer:
         same = [each for each in candidates if all(each.get(name, i) == i for name, i in prefer.items())]
         candidates = same or candidates
     inspection.progress("Connecting the hosts to each other")
-    ranges = port_ranges(inspection.job.mpirun_options, next(iter(inspection.facts.values()), None))
+    ranges = port_ranges(
+        inspection.job.mpirun_options, next(iter(inspection.facts.values()), None), inspection.method
+    )
     async with listening(connections, ranges) as ports:
         prober = _Prober(connections, ports.values)
         probes = _probes(list(ports.values), len(ranges), only)
-        outcomes = [await prober.failures(candidates[0], probes, _FIRST_TRY)]
+        outcomes = [await prober.failures(candidates[0], probes, _FIRST_TRY_SECONDS)]
         if outcomes[0]:
             again = [list(outcomes[0]), *[probes] * (len(candidates) - 1)]
             outcomes = await asyncio.gather(
@@ -114,14 +108,15 @@ async def check_network(
                 )
             )
     silent = {name: str(error) for name, error in ports.errors.items()} | prober.silent
-    inspection.findings += unchecked("network", "network", silent)
     failed, network = min(zip(outcomes, candidates, strict=False), key=lambda outcome: bool(outcome[0]))
     tried = [probe for probe in probes if probe.pair[0] not in silent]
-    inspection.findings += _judge(network, tried, failed, ports.values, ranges, only)
     inspection.notes["network"] = (
         f"{describe(network)}, {len({probe.pair for probe in tried})} connections tried"
     )
-    return None if failed or silent else network
+    inspection.network = None if failed or silent else network
+    return unchecked("network", "network", silent) + _judge(
+        network, tried, failed, ports.values, ranges, only
+    )
 
 
 def describe(network: Network) -> str:
@@ -152,11 +147,8 @@ class _Prober:
 
         async def connect(connection: AgentConnection) -> list[str | None]:
             targets = [(network[to].address, self._ports[to][kind]) for (_, to), kind in own[connection.name]]
-            deadline = timeout * (1 + len(targets) // _AT_ONCE) + MARGIN
-            reasons: list[str | None] = await connection.call(
-                "peers.connect", deadline=deadline, targets=targets, timeout=timeout
-            )
-            return reasons
+            deadline = timeout * (1 + len(targets) // _AT_ONCE) + MARGIN_SECONDS
+            return await connection.call(Connect(targets=targets, timeout=timeout), deadline)
 
         answers = await ask_all(
             [connection for connection in self._connections if connection.name in own], connect
@@ -199,11 +191,11 @@ def _finding(blocked: Blocked, network: Network, ports: PortRange, examples: lis
     hosts, peers, subnets = named(blocked.hosts), named(blocked.peers), _subnets(network, blocked.peers)
     inbound = blocked.direction == "inbound"
     if len(blocked.hosts) == len(network) and inbound:
-        summary = f"The hosts {hosts} can't open TCP connections to each other, so MPI would hang."
+        summary = f"The hosts {hosts} can't open TCP connections to each other, so the job would hang."
     elif inbound:
-        summary = f"{hosts} can't be reached by TCP from {peers}, so MPI would hang."
+        summary = f"{hosts} can't be reached by TCP from {peers}, so the job would hang."
     else:
-        summary = f"{hosts} can't open TCP connections to {peers}, so MPI would hang."
+        summary = f"{hosts} can't open TCP connections to {peers}, so the job would hang."
     way, span = "from" if inbound else "to", f"{ports[0]}-{ports[1]}"
     fix = (
         f"On {hosts}, allow {blocked.direction} TCP ports {span} {way} {peers} ({subnets}). On AWS, give "

@@ -30,6 +30,8 @@ class Outcome(Record):
 
 
 class Report(Record):
+    """How a preflight went."""
+
     hosts: list[str] = []
     findings: list[Finding] = []
     """Errors first."""

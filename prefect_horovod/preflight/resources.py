@@ -4,12 +4,13 @@ import statistics
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from prefect_horovod.agent.protocol import DiskUsage, Mounts
 from prefect_horovod.model.cause import Finding, Severity
-from prefect_horovod.preflight.facts import DiskUsage, Facts, Mounts
+from prefect_horovod.preflight.facts import Facts
 from prefect_horovod.preflight.findings import Fault, in_bytes, on_each
 
 MIB = 2**20
-MOST_SKEW = 5
+MOST_SKEW_SECONDS = 5
 _LIMITS_FIX = "Raise it in /etc/security/limits.conf, or with `docker run --ulimit {}`."
 _FOLDERS = {
     "state": ("the ranks' logs", "Free some space there, or choose another local disk with --state-dir."),
@@ -112,12 +113,12 @@ def clock_findings(clocks: Mapping[str, Clock]) -> list[Finding]:
         return []
     tie_break = [] if len(clocks) % 2 else [Clock(0, 0)]
     least, most = (statistics.median(ends) for ends in zip(*clocks.values(), *tie_break, strict=True))
-    if max(c.least for c in clocks.values()) - min(c.most for c in clocks.values()) <= MOST_SKEW:
+    if max(c.least for c in clocks.values()) - min(c.most for c in clocks.values()) <= MOST_SKEW_SECONDS:
         return []
 
     def judge(clock: Clock) -> Iterator[Fault]:
         skew, way = max((clock.least - most, "ahead"), (least - clock.most, "behind"))
-        if skew > MOST_SKEW:
+        if skew > MOST_SKEW_SECONDS:
             what = "the clock is off from the other hosts', so logs and checkpoints get misleading times."
             yield Fault("warning", "limits", what, "Run chrony or another NTP client.", f"{skew:.0f} s {way}")
 

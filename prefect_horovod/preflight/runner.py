@@ -1,164 +1,235 @@
 """The three occasions for checking: before a job, after a failed attempt, and before a spare is used."""
 
+import asyncio
+import hashlib
+import json
 import time
+from typing import NamedTuple
 
-from prefect_horovod.hosts import Allocation, EC2Instances
-from prefect_horovod.launch.network import Network
+from prefect_horovod.agent.messages import dump
+from prefect_horovod.hosts import Allocation
 from prefect_horovod.model.cause import Finding
 from prefect_horovod.model.errors import PreflightFailed
 from prefect_horovod.model.host import Host
 from prefect_horovod.model.job import Job
-from prefect_horovod.preflight import gpus, versions
+from prefect_horovod.model.result import Method
+from prefect_horovod.preflight import gpus, placement, toolchain, versions
+from prefect_horovod.preflight.checks import CHECKS, CheckSpec
+from prefect_horovod.preflight.extra import run_check
+from prefect_horovod.preflight.findings import unchecked
 from prefect_horovod.preflight.inspection import BRIEF, Inspection
 from prefect_horovod.preflight.report import Cache, OnProgress, Outcome, Passed, Report
-from prefect_horovod.preflight.settings import BUILT_IN, ESSENTIAL, QUICK, SLOW, Checks
-from prefect_horovod.preflight.stages import cache_key, quick_checks, slow_checks
+from prefect_horovod.preflight.settings import Checks
 from prefect_horovod.remote.pool import ConnectionPool
 
 _SEVERITIES = ("error", "warning", "unchecked")
 # With two, a trial that fails can be pinned on the spare or cleared of it.
 _COMPANIONS = 2
-_WITHOUT_ENVIRONMENT = ("login", "network", "mounts", "clocks", "security_groups")
+_KEY_FORMAT = 2
+
+
+class Target(NamedTuple):
+    """Hosts to check, and what for."""
+
+    pool: ConnectionPool
+    allocation: Allocation
+    job: Job
+    checks: Checks
+    key: str | None = None
+    """The job's own, which doesn't make its hosts busy."""
+    method: Method | None = None
+    """That of the job's earlier launches."""
 
 
 async def run_preflight(
-    pool: ConnectionPool,
-    allocation: Allocation,
-    job: Job,
-    checks: Checks = Checks(),  # noqa: B008 (it is frozen)
-    *,
-    cache: Cache | None = None,
-    on_progress: OnProgress | None = None,
-    key: str | None = None,
+    target: Target, cache: Cache | None = None, on_progress: OnProgress | None = None
 ) -> Report:
-    """All checks on `allocation.hosts`. A host's fault is a finding, never an exception.
-
-    `key` is the job's own, which doesn't make its hosts busy.
-    """
-    began = time.monotonic()
-    inspection = Inspection(pool, allocation, job, checks, key, on_progress=on_progress)
-    await inspection.gather(allocation.hosts)
-    network = await quick_checks(inspection)
+    """All checks on the allocation's hosts. A host's fault is a finding, never an exception."""
+    began, checks = time.monotonic(), target.checks
+    inspection = Inspection(*target, on_progress=on_progress)
+    await inspection.gather(target.allocation.hosts)
+    await _uncached_checks(inspection, checks)
     fresh: Passed | None = None
 
     async def compute() -> Passed:
         nonlocal fresh
-        fresh = await slow_checks(inspection, network)
+        fresh = await _slow_checks(inspection, checks)
         if cause := Report(findings=fresh.findings).cause:
             raise PreflightFailed(cause)
         return fresh
 
-    is_whole = len(inspection.facts) == len(allocation.hosts) and all(
-        f.programs for f in inspection.facts.values()
-    )
-    entry = cache_key(inspection, network) if is_whole and not checks.errors(inspection.findings) else None
+    facts = inspection.facts.values()
+    is_whole = len(facts) == len(target.allocation.hosts) and all(each.programs for each in facts)
+    entry = _cache_key(inspection, checks) if is_whole and not checks.errors(inspection.findings) else None
     try:
         slow = await (cache(entry, compute) if cache is not None and entry else compute())
     except PreflightFailed:
         if fresh is None:
             raise
         slow = fresh
-    ran = [*BUILT_IN, *(check.name for check in checks.extra)]
-    report = _report(inspection, ran, network, slow, began, cached=fresh is None)
+    report = _report(inspection, checks, slow, began, cached=fresh is None)
     report.cache_key = entry
     return report
 
 
-async def recheck(
-    pool: ConnectionPool, allocation: Allocation, job: Job, checks: Checks, *, key: str | None
-) -> Report:
+async def recheck(target: Target) -> Report:
     """Only what can change by the minute, with short deadlines."""
-    began = time.monotonic()
-    inspection = Inspection(pool, allocation, job, checks, key, BRIEF)
-    await inspection.gather(allocation.hosts)
-    return _report(inspection, [*ESSENTIAL, *QUICK], await quick_checks(inspection), Passed(), began)
+    began, inspection = time.monotonic(), Inspection(*target, timeouts=BRIEF)
+    await inspection.gather(target.allocation.hosts)
+    await _uncached_checks(inspection, target.checks)
+    return _report(inspection, target.checks, Passed(), began)
 
 
-async def check_spare(
-    pool: ConnectionPool,
-    allocation: Allocation,
-    spare: Host,
-    job: Job,
-    checks: Checks,
-    reference: Report | None,
-    *,
-    key: str | None,
-) -> list[Finding]:
-    """What is wrong with `spare` as one more of `allocation.hosts`. Only those that are connected count."""
-    connections = [
-        connection
-        for connection in map(pool.connection, allocation.hosts)
-        if connection.is_up and connection.name != spare.name
+async def check_spare(target: Target, spare: Host, reference: Report | None) -> list[Finding]:
+    """What is wrong with `spare` as one more of the hosts. Only those that are connected count."""
+    others = [
+        host
+        for host in target.allocation.hosts
+        if target.pool.connection(host).is_up and host.name != spare.name
     ]
-    companions = {connection.name for connection in connections[:_COMPANIONS]}
-    hosts = [*(host for host in allocation.hosts if host.name in companions), spare]
+    companions = others[:_COMPANIONS]
+    allocation = target.allocation.model_copy(update={"hosts": [*companions, spare], "spares": []})
+    # The spare must match what the job started with, whichever of those hosts are left.
+    usual = versions.usual(reference.versions) if reference else {}
     inspection = Inspection(
-        pool, allocation.model_copy(update={"hosts": hosts, "spares": []}), job, checks, key
+        *target._replace(allocation=allocation),
+        spare=spare.name,
+        peers=[target.pool.connection(host) for host in others[_COMPANIONS:]],
+        usual_network=reference.network if reference else None,
+        reference={host.name: usual for host in companions if usual},
     )
-    await inspection.gather(hosts)
+    await inspection.gather(allocation.hosts)
 
     def of_the_spare(findings: list[Finding]) -> list[Finding]:
         return [f.model_copy(update={"hosts": [spare.name]}) for f in findings if spare.name in f.hosts]
 
     if spare.name in inspection.connections:
-        prefer = reference.network if reference else None
-        network = await quick_checks(inspection, connections[_COMPANIONS:], spare.name, prefer)
-        inspection.findings[:] = of_the_spare(inspection.findings)
+        await _uncached_checks(inspection, target.checks)
+        inspection.findings = of_the_spare(inspection.findings)
         if spare.name in inspection.facts:
-            # The spare must match what the job started with, whichever of those hosts are left.
-            usual = versions.usual(reference.versions) if reference else {}
-            known = dict.fromkeys((host.name for host in hosts[:-1]), usual) if usual else {}
-            slow = await slow_checks(inspection, network, known)
+            slow = await _slow_checks(inspection, target.checks)
             # A failed trial that blames nobody is still no reason to trust the spare.
             inspection.findings += [
                 f.model_copy(update={"hosts": f.hosts or [spare.name]}) for f in slow.findings
             ]
-    return _ordered(checks.applied_to(of_the_spare(inspection.findings)))
+    return _ordered(target.checks.applied_to(of_the_spare(inspection.findings)))
+
+
+def _chosen(inspection: Inspection, *stages: str) -> dict[str, CheckSpec]:
+    """Those that apply, skipped or not."""
+    stages = tuple(stage for stage in stages if stage in ("essential", "quick") or not inspection.is_brief)
+    return {name: spec for name, spec in CHECKS.items() if spec.stage in stages and spec.applies(inspection)}
+
+
+async def _uncached_checks(inspection: Inspection, checks: Checks) -> None:
+    """Adds to the inspection's findings."""
+    facts, spare, findings = inspection.facts, inspection.spare, inspection.findings
+    too_few = placement.assign_ranks(
+        inspection.allocation.hosts, facts, None if spare else inspection.job.processes
+    )
+    findings += (
+        [] if inspection.is_brief else too_few
+    )  # A lost host may be missing from the allocation for now.
+    specs = {
+        name: spec for name, spec in _chosen(inspection, "quick", "thorough").items() if checks.wants(name)
+    }
+    ready = [connection for connection in inspection.ready if spare in (None, connection.name)]
+    extra = [] if inspection.is_brief else [check for check in checks.extra if checks.wants(check.name)]
+    for found in await asyncio.gather(
+        *(spec.probe(inspection) for spec in specs.values() if spec.probe),
+        *(run_check(check, ready, inspection.environment) for check in extra),
+    ):
+        findings += found
+    for name, spec in specs.items():
+        findings += spec.judge(inspection) if spec.judge else []
+        findings += unchecked(
+            name, spec.category, {n: f.unknown[name] for n, f in facts.items() if name in f.unknown}
+        )
+
+
+async def _slow_checks(inspection: Inspection, checks: Checks) -> Passed:
+    """The result may hold errors. They aren't left among the inspection's findings."""
+    specs = {name: spec for name, spec in _chosen(inspection, "slow").items() if checks.wants(name)}
+    asked = [connection for connection in inspection.ready if connection.name not in inspection.reference]
+    if not asked or not specs:
+        return Passed()
+    earlier = inspection.findings
+    inspection.findings = earlier + await toolchain.describe(inspection, asked)
+    for spec in specs.values():
+        inspection.findings += await spec.probe(inspection) if spec.probe else []
+    found, inspection.findings = inspection.findings[len(earlier) :], earlier
+    return Passed(
+        findings=checks.applied_to(found),
+        versions=versions.fold(
+            {name: versions.versions_of(each) for name, each in inspection.toolchains.items()}
+        ),
+        notes={name: note for name, note in inspection.notes.items() if name in specs},
+    )
+
+
+def _cache_key(inspection: Inspection, checks: Checks) -> str:
+    """Covers what the slow checks depend on, which the script's arguments and secrets' values are not."""
+    network = inspection.network or {}
+    hosts = [
+        [
+            connection.host.model_dump(),
+            connection.machine.instance,
+            json.loads(dump([facts.programs, facts.variables, facts.fabric, facts.ranks])[0]),
+            gpus.versions(facts),
+            network[connection.name].model_dump() if connection.name in network else None,
+        ]
+        for connection, facts in zip(inspection.ready, inspection.facts.values(), strict=True)
+    ]
+    job = inspection.job
+    settings = [
+        inspection.environment,
+        inspection.command,
+        job.launcher,
+        job.mpirun_options,
+        inspection.pool.ssh.user,
+    ]
+    described = [_KEY_FORMAT, hosts, settings, checks.model_dump(exclude={"extra"})]
+    return "preflight-" + hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def _report(
-    inspection: Inspection,
-    ran: list[str],
-    network: Network | None,
-    slow: Passed,
-    began: float,
-    cached: bool = False,
+    inspection: Inspection, checks: Checks, slow: Passed, began: float, cached: bool = False
 ) -> Report:
-    checks, notes = inspection.checks, {**inspection.notes, **slow.notes}
+    notes = inspection.notes | slow.notes
     findings = _ordered(checks.applied_to(inspection.findings) + slow.findings)
     names = [host.name for host in inspection.allocation.hosts]
 
-    def outcome(check: str) -> Outcome:
+    def outcome(check: str, spec: CheckSpec) -> Outcome:
         if not checks.wants(check):
             return Outcome(check=check, status="skipped")
-        reached = inspection.connections if check in _WITHOUT_ENVIRONMENT else inspection.facts
-        if check == "interfaces" and not network and len(names) > 1:
-            reached = {}
+        reached = len(inspection.facts if spec.needs_environment else inspection.connections)
+        if check == "interfaces" and not inspection.network and len(names) > 1:
+            reached = 0
         worst = next((f.severity for f in findings if f.check == check), None)
-        partial = not worst and len(reached) < len(names)
+        partial = not worst and reached < len(names)
         return Outcome(
             check=check,
             status=worst or ("unchecked" if partial else "passed"),
-            cached=cached and check in SLOW,
-            note=f"ran on {len(reached)} of {len(names)} hosts" if partial else notes.get(check, ""),
+            cached=cached and spec.stage == "slow",
+            note=f"ran on {reached} of {len(names)} hosts" if partial else notes.get(check, ""),
         )
 
-    applies = {
-        "checkpoints": inspection.job.checkpoints is not None,
-        "security_groups": isinstance(inspection.allocation.source, EC2Instances),
+    ran = _chosen(inspection, "essential", "quick", "thorough", "slow")
+    ran |= {
+        check.name: CheckSpec("thorough", check.category) for check in checks.extra if not inspection.is_brief
     }
     devices = {name: gpus.versions(facts) for name, facts in inspection.facts.items()}
     return Report(
         hosts=names,
         findings=findings,
-        outcomes=[outcome(check) for check in ran if applies.get(check, True)],
-        versions={**slow.versions, **versions.fold(devices)},
-        network=network,
+        outcomes=[outcome(check, spec) for check, spec in ran.items()],
+        versions=slow.versions | versions.fold(devices),
+        network=inspection.network,
         seconds=time.monotonic() - began,
     )
 
 
 def _ordered(findings: list[Finding]) -> list[Finding]:
-    """By severity, then causes before what may follow from them."""
-    order = {check: position for position, check in enumerate(BUILT_IN)}
+    """By severity, then in the table's order."""
+    order = {check: position for position, check in enumerate(CHECKS)}
     return sorted(findings, key=lambda f: (_SEVERITIES.index(f.severity), order.get(f.check, len(order))))

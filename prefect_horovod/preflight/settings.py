@@ -1,52 +1,24 @@
-"""Which checks there are, and what users can say about them."""
+"""What users can say about the checks."""
 
 import difflib
-import re
 
 from pydantic import Field, field_validator, model_validator
 
 from prefect_horovod.model.base import Settings
-from prefect_horovod.model.cause import Category, Finding
-
-ESSENTIAL = ("login", "environment")
-"""Nothing runs without these, so they can be neither skipped nor lowered."""
-QUICK = (
-    "names",
-    "busy",
-    "slots",
-    "programs",
-    "limits",
-    "shm",
-    "disk",
-    "mounts",
-    "clocks",
-    "leftovers",
-    "logind",
-    "gpu",
-    "network",
-    "interfaces",
-    "fabric",
-)
-"""What can change by the minute. These always run."""
-SLOW = ("toolchain", "mca", "collective")
-"""A pass of these can be cached."""
-BUILT_IN = (*ESSENTIAL, *QUICK, "checkpoints", "security_groups", *SLOW)
-
-VERSION_CLAUSE = re.compile(r"\s*(==|!=|<=|>=|<|>|)\s*(\d+(?:\.\d+)*)(?:\.\*)?\s*")
-
-
-class Check(Settings):
-    """A check of your own: a shell command that must succeed on every host, in the ranks' environment."""
-
-    name: str = Field(pattern=r"^[a-z0-9][a-z0-9_-]{0,39}$", description="For `skip`, `warn` and the report.")
-    command: str = Field(min_length=1, description="Shell code. Exit status 0 is a pass.")
-    fix: str = Field(default="Run the command there, and mend what it reports.", description="What to do.")
-    category: Category = Field(default="toolchain", description="The kind of fault that a failure is.")
-    timeout: float = Field(default=30, gt=0, le=3600, description="Seconds, after which it is `unchecked`.")
+from prefect_horovod.model.cause import Finding
+from prefect_horovod.preflight.checks import CHECKS
+from prefect_horovod.preflight.extra import Check
+from prefect_horovod.preflight.versions import VERSION_CLAUSE
 
 
 class Checks(Settings):
-    """How preflight differs from its defaults."""
+    """How preflight differs from its defaults.
+
+    Example:
+        from prefect_horovod import Checks
+
+        checks = Checks(skip=["clocks"], warn=["slots"], expect={"python": "3.10", "horovod": ">=0.26"})
+    """
 
     skip: list[str] = Field(default=[], description="Checks to leave out.")
     warn: list[str] = Field(default=[], description="Checks whose errors are only warnings.")
@@ -84,13 +56,13 @@ class Checks(Settings):
 
     @model_validator(mode="after")
     def _name_real_checks(self) -> "Checks":
-        known = list(BUILT_IN)
+        known = list(CHECKS)
         for check in self.extra:
             if check.name in known:
                 raise ValueError(f"there already is a check named {check.name}")
             known.append(check.name)
         for name in (*self.skip, *self.warn):
-            if name in ESSENTIAL:
+            if name in CHECKS and CHECKS[name].stage == "essential":
                 raise ValueError(
                     f"no job can run without the check {name}, so it can't be skipped or lowered"
                 )

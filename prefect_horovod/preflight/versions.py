@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from prefect_horovod.model.cause import Finding
+from prefect_horovod.preflight.facts import Toolchain
 from prefect_horovod.preflight.findings import Fault, differences, groups, on_each
 from prefect_horovod.preflight.report import Versions
-from prefect_horovod.preflight.settings import VERSION_CLAUSE
-from prefect_horovod.preflight.toolchain import FRAMEWORKS, Toolchain, distribution
+from prefect_horovod.preflight.toolchain import FRAMEWORKS, distribution
 
 ByHost = dict[str, dict[str, str]]
 """Each host's version of each part."""
 
 MISSING = "not installed"
+VERSION_CLAUSE = re.compile(r"\s*(==|!=|<=|>=|<|>|)\s*(\d+(?:\.\d+)*)(?:\.\*)?\s*")
 # Ranks with different versions of these speak different protocols. Other differences only may matter.
 _MUST_MATCH = ("python", "mpi", "nccl", "horovod", "mpi4py", *FRAMEWORKS)
 _TESTS: dict[str, Callable[[Any, Any], bool]] = {"": operator.eq, "==": operator.eq, "!=": operator.ne}
@@ -30,7 +31,7 @@ def versions_of(toolchain: Toolchain) -> dict[str, str]:
         wheel = re.match(r"nvidia-(nccl|cuda)-?(?:runtime)?", name)
         found[wheel[1] if wheel else name] = version
     if python and python.horovod and python.horovod.frameworks:
-        mpi = python.mpi_of("horovod") or ("no MPI" if python.libraries.get("horovod") == "" else None)
+        mpi = toolchain.mpi_of("horovod") or ("no MPI" if python.libraries.get("horovod") == "" else None)
         parts = [*python.horovod.frameworks, mpi and str(mpi), "NCCL" if python.horovod.nccl else None]
         found["horovod's build"] = ", ".join(filter(None, parts))
     return {part: version for part, version in found.items() if version}

@@ -18,7 +18,7 @@ _PYTHONS = ["python3", "python", "/usr/libexec/platform-python", "/opt/conda/bin
 _PORTABLE = 2
 _PYC_HEADER = MAGIC_NUMBER + bytes(12)
 # What the wrappers run from the host's disk, and all that they import.
-_ON_DISK = ("__init__.py", "errors.py", "runtime/")
+_ON_DISK = ("__init__.py", "messages.py", "stored.py", "runtime/")
 
 
 @cache

@@ -5,13 +5,17 @@ import itertools
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from prefect_horovod.agent import boot
-from prefect_horovod.agent.framing import Decoder, Message, encode
+from prefect_horovod.agent.framing import Decoder, Frame, encode
+from prefect_horovod.agent.messages import BadMessage, parse
+from prefect_horovod.agent.protocol import ErrorKind, Request
 from prefect_horovod.remote import bundle
-from prefect_horovod.remote.errors import AgentError, NoAnswer
+from prefect_horovod.remote.errors import NoAnswer, RequestRefused
 from prefect_horovod.ssh.errors import BROKEN
+
+T = TypeVar("T")
 
 
 class Reader(Protocol):
@@ -22,14 +26,16 @@ class Writer(Protocol):
     def write(self, data: bytes, /) -> None: ...
 
 
-class Channel:
+class StreamChannel:
+    """The `Channel` to an agent that runs as a command, over SSH or here."""
+
     def __init__(self, stdin: Writer, stdout: Reader, stderr: Reader, hang_up: Callable[[], None]) -> None:
         self.last_heard = time.monotonic()
         self.is_open = True
         self.runs_our_bytecode = False
         self._stdin, self._stdout, self._hang_up = stdin, stdout, hang_up
         self._ids = itertools.count(1)
-        self._waiting: dict[int, asyncio.Future[tuple[Message, bytes]]] = {}
+        self._waiting: dict[int, asyncio.Future[Frame]] = {}
         self._complaints = b""
         self._stderr_reader = asyncio.create_task(self._keep_complaints(stderr))
         self._reader: asyncio.Task[None] | None = None
@@ -56,13 +62,13 @@ class Channel:
         said = (self._complaints or heard).decode(errors="replace").strip().splitlines()
         raise NoAnswer(" ".join(said[-2:])[-300:] or "it ended without a word")
 
-    async def request(self, call: str, arguments: Message, blob: bytes, timeout: float) -> tuple[Any, bytes]:
+    async def request(self, request: Request[T], timeout: float) -> T:
         if not self.is_open:
             raise NoAnswer("the connection is closed")
         number = next(self._ids)
         answer = self._waiting[number] = asyncio.get_running_loop().create_future()
         try:
-            self._stdin.write(encode({"id": number, "call": call, "arguments": arguments}, blob))
+            self._stdin.write(encode({"id": number, "request": type(request).__name__, "fields": request}))
             await asyncio.wait([answer], timeout=timeout)
         except BROKEN as error:
             self.close()
@@ -73,10 +79,7 @@ class Channel:
                 answer.exception()  # Or asyncio would log it, when we are the one that was cancelled.
         if answer.cancelled():
             raise NoAnswer(f"no answer in {timeout:g} s")
-        reply, blob = answer.result()
-        if "error" in reply:
-            raise AgentError(reply["error"], reply["message"], reply.get("errno"))
-        return reply["value"], blob
+        return read_reply(request, *answer.result())
 
     def close(self) -> None:
         if self.is_open:
@@ -104,3 +107,13 @@ class Channel:
         with suppress(*BROKEN):
             while data := await stderr.read(1 << 16):
                 self._complaints = (self._complaints + data)[-4096:]
+
+
+def read_reply(request: Request[T], reply: dict[str, Any], blob: bytes) -> T:
+    """Raises RequestRefused, also for an answer that isn't of the request's type."""
+    if "error" in reply:
+        raise RequestRefused(ErrorKind(reply["error"]), reply["message"], reply["errno"])
+    try:
+        return parse(request.reply_type(), reply["value"], blob)
+    except BadMessage as error:
+        raise RequestRefused(ErrorKind.PROTOCOL, f"the answer to {type(request).__name__}: {error}") from None

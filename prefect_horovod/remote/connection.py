@@ -1,52 +1,93 @@
-"""The connection to one host's agent."""
+"""The connection to one host's agent, and what the host says of itself."""
 
 import asyncio
-import signal
-import sys
+import hashlib
+import ipaddress
 import time
-from contextlib import suppress
-from typing import Any
+from typing import TypeVar
 
+from pydantic import field_validator
+
+from prefect_horovod.agent import protocol
+from prefect_horovod.model.base import Record
 from prefect_horovod.model.host import Host, SSHSettings
 from prefect_horovod.model.job import Job, plain_names
+from prefect_horovod.model.log import log
 from prefect_horovod.remote import bundle
-from prefect_horovod.remote.channel import Channel
 from prefect_horovod.remote.errors import NoAnswer
-from prefect_horovod.remote.machine import Machine
-from prefect_horovod.ssh.connector import SshConnector
-from prefect_horovod.ssh.errors import RemoteError, agent_failure
+from prefect_horovod.remote.transport import Channel, Transport
+from prefect_horovod.ssh.errors import LoginFailed, RemoteError, agent_failure
+
+T = TypeVar("T")
 
 CALL_TIMEOUT = 30
-AGENT_TIMEOUT = 30
 _SETUP_TIMEOUT = 130
 _PING_TIMEOUT = 10
 
 
+class Interface(Record):
+    """An IPv4 address of a host."""
+
+    name: str
+    address: str
+    prefix: int
+    mtu: int
+
+    @property
+    def network(self) -> ipaddress.IPv4Network:
+        return ipaddress.IPv4Network((self.address, self.prefix), strict=False)
+
+
+class Machine(Record):
+    """A host, as it was at our last log-in."""
+
+    hostname: str
+    identity: str
+    """The same after a restart or a change of address, and different for a replacement."""
+    instance: str
+    """Equal for two names of one running machine. It changes with a restart."""
+    interfaces: list[Interface]
+    ssh_address: str | None
+    ssh_port: int | None
+    python: str
+    """The version that runs the agent, which need not be the job's."""
+
+    @property
+    def boot(self) -> str:
+        """Changes when the machine restarts, or the container that stands for it, and at no other time."""
+        return self.instance.partition(" ")[0]
+
+    @field_validator("identity", mode="before")
+    @classmethod
+    def _digest(cls, parts: list[str] | str) -> str:
+        return parts if isinstance(parts, str) else hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
+
+
 class AgentConnection:
-    """It doesn't reconnect by itself: whoever needs it after a loss calls `connect` again."""
+    """Typed requests to one host's agent. After a loss, whoever needs it calls `connect` again.
+
+    Every log-in and request that fails is logged here, so a caller may pass over one in silence.
+    """
 
     machine: Machine
     """Set by the first `connect` that succeeds, and renewed by each."""
 
-    def __init__(self, host: Host, ssh: SSHSettings, connector: SshConnector) -> None:
+    def __init__(self, host: Host, ssh: SSHSettings, transport: Transport) -> None:
         self.host = host
         self.name = host.name
         self.logins = 0
         self.ping_every = 5.0
+        self.last_error: str | None = None
+        """Why the last log-in or request failed, if it did."""
         self._ssh = ssh
-        self._connector = connector
+        self._transport = transport
         self._channel: Channel | None = None
         self._connecting = asyncio.Lock()
         self._pinger: asyncio.Task[None] | None = None
-        self._local: asyncio.subprocess.Process | None = None
 
     @property
     def is_up(self) -> bool:
         return self._channel is not None and self._channel.is_open
-
-    @property
-    def last_heard(self) -> float:
-        return self._channel.last_heard if self._channel else 0
 
     @property
     def launch_files(self) -> bytes:
@@ -57,50 +98,36 @@ class AgentConnection:
         async with self._connecting:
             if self.is_up:
                 return
-            channel = await (self._open_local() if self.host.is_local else self._open_ssh())
             try:
-                await asyncio.wait_for(channel.start_agent(), AGENT_TIMEOUT)
-                hello, _ = await channel.request(
-                    "machine.greet", {"state_dir": self._ssh.state_dir}, b"", CALL_TIMEOUT
-                )
-            except BaseException as error:
-                channel.close()
-                if isinstance(error, RemoteError | asyncio.TimeoutError):
-                    raise agent_failure(self.name, self._ssh.python, error) from None
+                self._channel, self.machine = await self._log_in()
+            except LoginFailed as failure:
+                self.note_error("the log-in", failure.cause.summary)
                 raise
-            self.machine, self._channel = Machine.model_validate(hello), channel
-            self.logins += 1
-            self._pinger = asyncio.create_task(self._keep_alive(channel))
+            self.logins, self.last_error = self.logins + 1, None
+            if self.logins > 1:
+                log.info("%s: logged in again.", self.name)
+            self._pinger = asyncio.create_task(self._keep_alive(self._channel))
 
-    async def call(self, function: str, /, *, deadline: float = CALL_TIMEOUT, **arguments: Any) -> Any:
-        """Run the agent's "module.function", within `deadline` seconds. Raises NoAnswer or Refused."""
-        return (await self.call_bulk(function, deadline=deadline, **arguments))[0]
-
-    async def call_bulk(
-        self, function: str, /, *, deadline: float = CALL_TIMEOUT, blob: bytes = b"", **arguments: Any
-    ) -> tuple[Any, bytes]:
+    async def call(self, request: protocol.Request[T], timeout: float = CALL_TIMEOUT) -> T:
+        """Raises NoAnswer or RequestRefused."""
         if self._channel is None:
             raise NoAnswer("not connected")
-        return await self._channel.request(function, arguments, blob, deadline)
+        try:
+            reply = await self._channel.request(request, timeout)
+        except RemoteError as error:
+            self.note_error(type(request).__name__, str(error))
+            raise
+        self.last_error = None
+        return reply
 
-    async def prepare_environment(self, name: str, job: Job, key: str | None = None) -> str:
-        """Have the agent keep the ranks' environment under `name`, for this connection. Gives its workdir.
+    async def prepare_environment(self, name: str, job: Job, key: str | None = None) -> None:
+        """Have the agent keep the ranks' environment under `name`, for this connection.
 
         It runs the set-up command, so it is refused while a job other than `key` runs there.
         """
-        workdir: str = await self.call(
-            "environment.prepare",
-            deadline=_SETUP_TIMEOUT,
-            setup=job.setup,
-            key=key,
-            share=job.share_hosts,
-            **_environment(name, job),
-        )
-        return workdir
-
-    async def recall_environment(self, key: str, job: Job) -> None:
-        """Have the agent keep enough of a launched job's environment to watch it. Nothing is run."""
-        await self.call("environment.recall", **_environment(key, job))
+        spec = environment_spec(name, job)
+        request = protocol.PrepareEnvironment(spec=spec, setup=job.setup, key=key, share=job.share_hosts)
+        await self.call(request, _SETUP_TIMEOUT)
 
     def drop(self) -> None:
         if self._pinger:
@@ -108,31 +135,18 @@ class AgentConnection:
         if self._channel:
             self._channel.close()
 
-    async def close(self) -> None:
-        self.drop()
-        if self._local:
-            with suppress(ProcessLookupError):
-                self._local.send_signal(signal.SIGCONT)  # One that was stopped can't see its input end.
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._local.wait(), 2)
-
-    async def _open_local(self) -> Channel:
-        pipe = asyncio.subprocess.PIPE
-        # In a session of its own, so that Ctrl-C leaves it alive to stop the job.
-        process = self._local = await asyncio.create_subprocess_exec(
-            sys.executable,
-            *bundle.python_arguments(),
-            stdin=pipe,
-            stdout=pipe,
-            stderr=pipe,
-            start_new_session=True,
-            limit=1 << 22,
-        )
-        assert process.stdin and process.stdout and process.stderr
-        return Channel(process.stdin, process.stdout, process.stderr, process.stdin.close)
-
-    async def _open_ssh(self) -> Channel:
-        return Channel(*await self._connector.run(self.host, bundle.login_command(self._ssh.python)))
+    async def _log_in(self) -> tuple[Channel, Machine]:
+        channel = await self._transport.open(self.host)
+        try:
+            hello = protocol.Hello(version=protocol.VERSION, state_dir=self._ssh.state_dir)
+            return channel, Machine.model_validate(
+                await channel.request(hello, CALL_TIMEOUT), from_attributes=True
+            )
+        except BaseException as error:
+            channel.close()
+            if isinstance(error, RemoteError):
+                raise agent_failure(self.name, self._ssh.python, error) from None
+            raise
 
     async def _keep_alive(self, channel: Channel) -> None:
         """Renews leases, and notices a connection that died without a word."""
@@ -141,17 +155,22 @@ class AgentConnection:
             asked = time.monotonic()
             if asked - channel.last_heard >= self.ping_every:
                 try:
-                    await channel.request("session.ping", {}, b"", _PING_TIMEOUT)
-                except RemoteError:
+                    await channel.request(protocol.Ping(), _PING_TIMEOUT)
+                except RemoteError as error:
                     if channel.last_heard < asked:
+                        self.note_error("Ping", str(error))
                         channel.close()
 
+    def note_error(self, doing: str, error: str) -> None:
+        self.last_error = error
+        log.debug("%s: %s failed: %s", self.name, doing, error)
 
-def _environment(name: str, job: Job) -> dict[str, Any]:
-    return {
-        "name": name,
-        "variables": job.variables(),
-        "secret_names": list(job.secrets),
-        "plain_names": plain_names(job),
-        "workdir": job.workdir,
-    }
+
+def environment_spec(name: str, job: Job) -> protocol.EnvironmentSpec:
+    return protocol.EnvironmentSpec(
+        name=name,
+        variables=job.variables(),
+        secret_names=list(job.secrets),
+        plain_names=plain_names(job),
+        workdir=job.workdir,
+    )

@@ -1,20 +1,92 @@
-"""The ways in which a request to a host can fail."""
+"""The ways in which a request to a host can fail, and the cause that each is to a person."""
 
-from prefect_horovod.ssh.errors import RemoteError
+import errno
+
+from prefect_horovod.agent.protocol import AgentError, ErrorKind
+from prefect_horovod.model.cause import Category, Cause
+from prefect_horovod.model.folding import fold_hosts
+from prefect_horovod.ssh.errors import LoginFailed, RemoteError
 
 
 class NoAnswer(RemoteError):
     """The connection is gone, or the deadline has passed. The request may have been carried out."""
 
 
-class AgentError(RemoteError):
-    """The agent said no. `kind` is its `AgentError`'s, or "os" with an `errno`, or "bug"."""
+class RequestRefused(AgentError, RemoteError):
+    """The agent said no, or its answer made no sense. `kind` says why."""
 
-    def __init__(self, kind: str, message: str, errno: int | None = None) -> None:
-        super().__init__(kind, message, errno)
-        self.kind = kind
-        self.message = message
-        self.errno = errno
 
-    def __str__(self) -> str:
-        return self.message
+_STATE_DIR_FIX = "Free some space there, or put the agent's state on another local disk with --state-dir."
+_REFUSALS: dict[ErrorKind, tuple[Category, str, str]] = {
+    ErrorKind.BUSY: (
+        "placement",
+        "{hosts}: in use by {message}.",
+        "Wait for that job (--busy-timeout), end it with `prefect-horovod stop`, or pass --share-hosts.",
+    ),
+    ErrorKind.CANCELLED: ("cancelled", "The job was stopped by its key.", "Run it again when you are ready."),
+    ErrorKind.WORKDIR: (
+        "toolchain",
+        "On {hosts}, {message}.",
+        "Create it there, or name another with --workdir.",
+    ),
+    ErrorKind.SETUP: (
+        "toolchain",
+        "On {hosts}, {message}",
+        "Run the set-up command there over `ssh`, and mend it.",
+    ),
+    ErrorKind.STATE_DIR: (
+        "placement",
+        "On {hosts}, {message}.",
+        "Remove it, or give another place with --state-dir.",
+    ),
+    ErrorKind.NEWER_FORMAT: ("placement", "On {hosts}, {message}.", "Upgrade prefect-horovod here."),
+    ErrorKind.LEFTOVERS: (
+        "placement",
+        "On {hosts}, {message}.",
+        "Look for a hung mount or GPU, or restart the host.",
+    ),
+}
+_BY_ERRNO: dict[int | None, tuple[Category, str]] = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EROFS), ("disk", _STATE_DIR_FIX)),
+    **dict.fromkeys((errno.EMFILE, errno.EAGAIN), ("limits", "Raise `ulimit -n` and `ulimit -u` there.")),
+    errno.ENOMEM: ("host_memory", "Free some memory there."),
+    errno.EACCES: ("disk", "Give the log-in user the right to write there, or choose another folder."),
+}
+
+
+def is_refusal(error: BaseException, kind: ErrorKind) -> bool:
+    return isinstance(error, RequestRefused) and error.kind is kind
+
+
+def cause_of(error: RemoteError, hosts: list[str]) -> Cause:
+    """`hosts` all gave this error."""
+    folded = fold_hosts(hosts)
+    if isinstance(error, LoginFailed):
+        if len(hosts) == 1 or not error.wording:
+            return error.cause
+        return error.cause.model_copy(
+            update={"summary": error.wording.replace("{hosts}", folded), "hosts": hosts}
+        )
+    if not isinstance(error, RequestRefused):
+        summary = f"{folded} stopped answering: {error}."
+        return Cause(
+            category="ssh", summary=summary, fix="Check that it is up and not overloaded.", hosts=hosts
+        )
+    if error.kind in _REFUSALS:
+        category, summary, fix = _REFUSALS[error.kind]
+        return Cause(
+            category=category, summary=summary.format(hosts=folded, message=error), fix=fix, hosts=hosts
+        )
+    category, fix = _BY_ERRNO.get(
+        error.errno, ("unknown", "Look at the host, and report this if it is well.")
+    )
+    return Cause(category=category, summary=f"On {folded}: {error}", fix=fix, hosts=hosts)
+
+
+def causes_of(errors: dict[str, RemoteError]) -> list[Cause]:
+    """Hosts with the same error share a cause."""
+    alike: dict[str, list[str]] = {}
+    for name, error in errors.items():
+        wording = error.wording if isinstance(error, LoginFailed) else ""
+        alike.setdefault(wording or str(error), []).append(name)
+    return [cause_of(errors[names[0]], names) for names in alike.values()]

@@ -1,4 +1,4 @@
-"""The links to many hosts, and asking them all at once."""
+"""The connections to many hosts, and asking them all at once."""
 
 import asyncio
 import resource
@@ -7,14 +7,15 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
-from prefect_horovod.model.errors import BadInput
+from prefect_horovod.model.errors import BadInput, Failure
 from prefect_horovod.model.host import Host, SSHSettings
 from prefect_horovod.remote.connection import AgentConnection
-from prefect_horovod.ssh.connector import SshConnector
+from prefect_horovod.remote.errors import causes_of
+from prefect_horovod.remote.transport import SshTransport, Transport
 from prefect_horovod.ssh.errors import LoginFailed, RemoteError
 
 _SPARE_DESCRIPTORS = 256
-_JUST_NOW = 5
+_RETRY_LOGIN_AFTER_SECONDS = 5
 
 
 class Named(Protocol):
@@ -50,11 +51,11 @@ async def ask_all(targets: Iterable[Target], ask: Callable[[Target], Awaitable[T
 
 
 class ConnectionPool:
-    """One link a host, for as long as the `async with` lasts."""
+    """One connection a host, for as long as the `async with` lasts."""
 
     def __init__(self, ssh: SSHSettings) -> None:
         self.ssh = ssh
-        self._connector = SshConnector(ssh)
+        self._transport: Transport = SshTransport(ssh)
         self._connections: dict[str, AgentConnection] = {}
         self._booted_by: dict[str, float] = {}
         self._failures: dict[str, tuple[float, LoginFailed]] = {}
@@ -68,7 +69,7 @@ class ConnectionPool:
     def connection(self, host: Host) -> AgentConnection:
         """Its `host` says how to log in. The slots there may be out of date, as when a spare steps in."""
         if host.name not in self._connections:
-            self._connections[host.name] = AgentConnection(host, self.ssh, self._connector)
+            self._connections[host.name] = AgentConnection(host, self.ssh, self._transport)
         return self._connections[host.name]
 
     async def connect(self, hosts: Iterable[Host], wait: float | None = None) -> Answers[AgentConnection]:
@@ -81,15 +82,16 @@ class ConnectionPool:
         return await ask_all(connections, lambda connection: self._connect(connection, wait))
 
     async def close(self) -> None:
-        await asyncio.gather(*(connection.close() for connection in self._connections.values()))
-        await self._connector.close()
+        for connection in self._connections.values():
+            connection.drop()
+        await self._transport.close()
 
     async def _connect(self, connection: AgentConnection, wait: float | None) -> AgentConnection:
         now = time.monotonic()
         booted_by = self._booted_by.setdefault(connection.name, now + self.ssh.boot_timeout)
         if wait is None and not connection.is_up and connection.name in self._failures:
             failed_at, failure = self._failures[connection.name]
-            if now >= booted_by and now - failed_at < _JUST_NOW:
+            if now >= booted_by and now - failed_at < _RETRY_LOGIN_AFTER_SECONDS:
                 raise failure
         until = booted_by if wait is None else now + wait
         while True:
@@ -111,3 +113,13 @@ def _allow_open_files(hosts: int) -> None:
         raise BadInput(f"these hosts need {needed} open files on the launcher, but `ulimit -Hn` is {hard}")
     if 0 <= soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard) if hard >= 0 else wanted, hard))
+
+
+def raise_for(answers: Answers[T]) -> dict[str, T]:
+    """The values if every host answered. Else raises Failure, with all the hosts that failed in that way."""
+    if not answers.errors:
+        return answers.values
+    first, *others = causes_of(answers.errors)
+    alike = [cause for cause in others if cause.category == first.category]
+    hosts = [name for cause in (first, *alike) for name in cause.hosts]
+    raise Failure(first.model_copy(update={"hosts": hosts, "evidence": [c.summary for c in alike[:20]]}))

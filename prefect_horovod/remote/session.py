@@ -8,52 +8,59 @@ import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime
-from typing import Any
+from typing import TypeVar
 
+from prefect_horovod.agent import protocol
+from prefect_horovod.agent.protocol import ErrorKind
 from prefect_horovod.model.errors import Superseded
 from prefect_horovod.model.host import Host
 from prefect_horovod.model.job import Job
-from prefect_horovod.remote.connection import CALL_TIMEOUT, AgentConnection
-from prefect_horovod.remote.errors import AgentError, NoAnswer
-from prefect_horovod.remote.failures import raise_for
-from prefect_horovod.remote.pool import ConnectionPool, ask_all
+from prefect_horovod.model.log import ignoring
+from prefect_horovod.remote.connection import CALL_TIMEOUT, AgentConnection, environment_spec
+from prefect_horovod.remote.errors import NoAnswer, RequestRefused, is_refusal
+from prefect_horovod.remote.pool import Answers, ConnectionPool, ask_all, raise_for
 from prefect_horovod.remote.upload import upload
 from prefect_horovod.ssh.errors import RemoteError
 
+T = TypeVar("T")
+
+MOST_WITNESSES = 3
 _PROBE_TIMEOUT = 1
-_RECLAIM_TIMEOUT = 10
-_WITNESSES = 3
+_RECLAIM_TIMEOUT, _RELEASE_TIMEOUT = 10, 5
 # Nothing need listen there: a refusal shows life too. Firewalls that close port 22 leave MPI's range open.
 _HIGH_PORT = 45_017
 
 
 class HostSession:
-    """One host's part in the job."""
+    """One host's part in a job. Its requests log in again, and claim the job again, as needed."""
 
     def __init__(self, session: "JobSession", connection: AgentConnection) -> None:
         self.name = connection.name
+        self.key = session.key
         self.connection = connection
         self.was_claimed = False
         self._claimed_boot: str | None = None
         self._session = session
-        self._claimed_on = self._prepared_on = self._recalled_on = 0  # By the link's count of connections.
+        self._claimed_on = self._prepared_on = self._recalled_on = 0  # By the connection's count of log-ins.
         self._claiming = asyncio.Lock()
         connection.ping_every = min(connection.ping_every, session.job.lease / 4)
 
     async def claim(self, share: bool) -> None:
-        session = self._session
-        await self.connection.connect()
+        session, connection = self._session, self.connection
+        await connection.connect()
         await self._ask(
-            "custody.claim",
-            owner=session.epoch,
-            launcher=session.launcher,
-            label=session.label,
-            lease=session.job.lease,
-            share=share,
-            ends_in=session.ends_at.timestamp() - time.time() if session.ends_at else None,
-            again=self._claimed_boot == self.connection.machine.boot,
+            protocol.ClaimJob(
+                key=self.key,
+                epoch=session.epoch,
+                launcher=session.launcher,
+                label=session.label,
+                lease=session.job.lease,
+                share=share,
+                ends_in=session.ends_at.timestamp() - time.time() if session.ends_at else None,
+                again=self._claimed_boot == connection.machine.boot,
+            )
         )
-        self._claimed_on, self._claimed_boot = self.connection.logins, self.connection.machine.boot
+        self._claimed_on, self._claimed_boot = connection.logins, connection.machine.boot
         self.was_claimed = True
 
     def forget_claim(self) -> None:
@@ -61,67 +68,71 @@ class HostSession:
         self._claimed_boot = None
 
     async def prepare(self) -> None:
-        """For a launch only, since it runs the set-up command."""
+        """Give the agent the job's environment. For a launch only, since it runs the set-up command."""
         if self._prepared_on != self.connection.logins and self._session.has_secrets:
-            await self.connection.prepare_environment(self._session.key, self._session.job, self._session.key)
+            await self.connection.prepare_environment(self.key, self._session.job, self.key)
             self._prepared_on = self.connection.logins
 
-    async def call(self, function: str, /, *, deadline: float = CALL_TIMEOUT, **arguments: Any) -> Any:
-        return (await self.call_bulk(function, deadline=deadline, **arguments))[0]
-
-    async def call_bulk(
-        self, function: str, /, *, deadline: float = CALL_TIMEOUT, **arguments: Any
-    ) -> tuple[Any, bytes]:
-        """Ask about this job, logging in again if need be. Raises a RemoteError, or Superseded."""
+    async def call(self, request: protocol.Request[T], timeout: float = CALL_TIMEOUT) -> T:
+        """Raises a RemoteError, or Superseded."""
         await self._regain()
         try:
-            return await self._ask(function, deadline=deadline, **arguments)
-        except AgentError as refusal:
-            if refusal.kind == "unclaimed":
+            return await self._ask(request, timeout)
+        except RequestRefused as refusal:
+            if refusal.kind is ErrorKind.UNCLAIMED:
                 self._claimed_on = 0
                 await self._regain()
-            elif refusal.kind == "unprepared":
+            elif refusal.kind is ErrorKind.UNPREPARED:
                 await self.prepare()
             else:
                 raise
-        return await self._ask(function, deadline=deadline, **arguments)
+        return await self._ask(request, timeout)
 
-    async def call_within(self, seconds: float, function: str, /, **arguments: Any) -> Any:
-        """Like `call`, for one that is safe to repeat. The time for logging in counts too."""
-
-        async def twice() -> Any:
-            with suppress(NoAnswer):  # A connection may have died unnoticed.
-                return await self.call(function, deadline=seconds, **arguments)
-            return await self.call(function, deadline=seconds, **arguments)
-
+    async def call_within(self, seconds: float, request: protocol.Request[T]) -> T:
+        """Like `call`, for a request that is safe to repeat. The time for logging in counts too."""
         try:
-            return await asyncio.wait_for(twice(), seconds)
+            async with asyncio.timeout(seconds):
+                with suppress(NoAnswer):  # A connection may have died unnoticed.
+                    return await self.call(request, seconds)
+                return await self.call(request, seconds)
         except TimeoutError:
-            raise NoAnswer(f"no answer in {seconds:g} s") from None
+            error = NoAnswer(f"no answer in {seconds:g} s")
+            self.connection.note_error(type(request).__name__, self.connection.last_error or str(error))
+            raise error from None
 
     async def _regain(self) -> None:
+        connection, session = self.connection, self._session
         async with self._claiming:
-            if not self.connection.is_up or self._claimed_on != self.connection.logins:
+            if not connection.is_up or self._claimed_on != connection.logins:
                 await self.claim(share=True)
-            if (
-                self.connection.logins not in (self._prepared_on, self._recalled_on)
-                and self._session.has_secrets
-            ):
-                await self.connection.recall_environment(self._session.key, self._session.job)
-                self._recalled_on = self.connection.logins
+            if connection.logins not in (self._prepared_on, self._recalled_on) and session.has_secrets:
+                await self._ask(protocol.RecallEnvironment(spec=environment_spec(self.key, session.job)))
+                self._recalled_on = connection.logins
 
-    async def _ask(self, function: str, /, **arguments: Any) -> tuple[Any, bytes]:
+    async def _ask(self, request: protocol.Request[T], timeout: float = CALL_TIMEOUT) -> T:
         try:
-            return await self.connection.call_bulk(function, key=self._session.key, **arguments)
-        except AgentError as refusal:
-            if refusal.kind == "superseded":
+            return await self.connection.call(request, timeout)
+        except RequestRefused as refusal:
+            if refusal.kind is ErrorKind.SUPERSEDED:
                 raise Superseded(str(refusal)) from None
             raise
 
 
 class JobSession:
+    """One launcher's command of one job, on all of its hosts.
+
+    `ends_at` is when a scheduler takes the hosts back, and no lease lasts beyond it. Without the job's
+    secrets nothing can be masked, so unless it `has_secrets` the agents are given no environment.
+    """
+
     def __init__(
-        self, pool: ConnectionPool, job: Job, key: str, label: str, ends_at: datetime | None = None
+        self,
+        pool: ConnectionPool,
+        job: Job,
+        key: str,
+        label: str,
+        ends_at: datetime | None = None,
+        has_secrets: bool = True,
     ) -> None:
         self.pool = pool
         self.job = job
@@ -129,10 +140,8 @@ class JobSession:
         self.label = label
         self.launcher = f"process {os.getpid()} on {socket.gethostname()} ({secrets.token_hex(2)})"
         self.ends_at = ends_at
-        """When a scheduler takes the hosts back. No lease lasts beyond it."""
         self.epoch = int(time.time())  # So it outranks an old claim even on a host that we can't ask now.
-        self.has_secrets = True
-        """Without the job's secrets nothing can be masked, so the agents are given no environment."""
+        self.has_secrets = has_secrets
         self._hosts: dict[str, HostSession] = {}
         self._uploaded: set[str] = set()
 
@@ -144,82 +153,69 @@ class JobSession:
     async def look_for_job(self, hosts: Iterable[Host]) -> list[AgentConnection]:
         """The hosts that know our key. From here on, our claims outrank those that they hold."""
         connections = (await self.pool.connect(hosts, wait=0)).values
-        listed = (
-            await ask_all(connections.values(), lambda connection: connection.call("custody.jobs"))
-        ).values
-        owners = {name: job["owner"] for name in listed for job in listed[name] if job["key"] == self.key}
-        self.epoch = max(self.epoch, max(owners.values(), default=0) + 1)
-        return [connections[name] for name in owners]
+        found = await self._find_own(connections.values())
+        self.epoch = max([self.epoch, *(job.epoch + 1 for job in found.values())])
+        return [connections[name] for name in found]
 
-    async def was_stopped_by_key(self, connections: Sequence[AgentConnection]) -> bool:
-        listed = (
-            await ask_all(connections, lambda connection: connection.call("custody.jobs"))
-        ).values.values()
-        return any((job["key"], job["ending"]) == (self.key, "cancelled") for jobs in listed for job in jobs)
+    async def was_stopped_by_key(self, connections: Iterable[AgentConnection]) -> bool:
+        return any(job.ending == "cancelled" for job in (await self._find_own(connections)).values())
 
     async def refuse_if_busy(self, connections: Sequence[AgentConnection]) -> None:
         """Raises Failure if another job has one of them. Only a claim keeps them free."""
         if not self.job.share_hosts:
-            raise_for(
-                await ask_all(
-                    connections, lambda connection: connection.call("custody.refuse_if_busy", key=self.key)
-                )
-            )
+            raise_for(await ask_all(connections, lambda each: each.call(protocol.RefuseIfBusy(key=self.key))))
 
     async def claim_hosts(self, hosts: Sequence[Host]) -> list[HostSession]:
-        """Claim the hosts for a launch, and give them the job's environment. Raises Failure."""
+        """Claim the hosts for a launch, and give them the job's code and environment. Raises Failure."""
         raise_for(await self.pool.connect(hosts))
-        host_sessions = [self.host(host) for host in hosts]
+        claimed = [self.host(host) for host in hosts]
         until = time.monotonic() + self.job.busy_timeout
         while True:
-            claims = await ask_all(
-                host_sessions, lambda host_session: host_session.claim(self.job.share_hosts)
-            )
-            busy = [
-                isinstance(error, AgentError) and error.kind == "busy" for error in claims.errors.values()
-            ]
+            claims = await ask_all(claimed, lambda host: host.claim(self.job.share_hosts))
+            busy = [is_refusal(error, ErrorKind.BUSY) for error in claims.errors.values()]
             if not busy or not all(busy) or time.monotonic() >= until:
                 break
-            await self.release_hosts(host_sessions)  # Or two waiting jobs could each hold half.
+            await self.release_hosts(claimed)  # Or two waiting jobs could each hold half.
             await asyncio.sleep(0.5 + secrets.randbelow(100) / 100)
         raise_for(claims)
         # To all or none, so that they never have different code.
-        if not self._uploaded.issuperset(
-            machines := [host_session.connection.machine.instance for host_session in host_sessions]
-        ):
-            await upload([host_session.connection for host_session in host_sessions], self.job)
+        if not self._uploaded.issuperset(machines := [host.connection.machine.instance for host in claimed]):
+            await upload([host.connection for host in claimed], self.job)
             self._uploaded.update(machines)
-        raise_for(await ask_all(host_sessions, HostSession.prepare))
-        return host_sessions
+        raise_for(await ask_all(claimed, HostSession.prepare))
+        return claimed
 
-    async def reclaim(self, host_sessions: Sequence[HostSession]) -> list[HostSession]:
+    async def reclaim(self, hosts: Sequence[HostSession]) -> list[HostSession]:
         """Take command on hosts that have had the job. Gives those that answer."""
-        answers = await ask_all(
-            host_sessions, lambda host_session: host_session.call_within(_RECLAIM_TIMEOUT, "custody.recall")
-        )
-        return [host_session for host_session in host_sessions if host_session.name in answers.values]
+        answers = await ask_all(hosts, lambda host: host.call_within(_RECLAIM_TIMEOUT, protocol.Ping()))
+        return [host for host in hosts if host.name in answers.values]
 
-    async def release_hosts(self, host_sessions: Iterable[HostSession] | None = None) -> None:
+    async def release_hosts(self, hosts: Iterable[HostSession] | None = None) -> None:
         """Remove the job's files from those hosts, else from all, wherever nothing of it still runs."""
-        chosen = list(self._hosts.values() if host_sessions is None else host_sessions)
-        claimed = [
-            host_session
-            for host_session in chosen
-            if host_session.was_claimed and host_session.connection.is_up
-        ]
+        chosen = list(self._hosts.values() if hosts is None else hosts)
+        claimed = [host for host in chosen if host.was_claimed and host.connection.is_up]
 
-        async def finish(host_session: HostSession) -> None:
-            with suppress(Superseded):
-                await host_session.call_within(5, "custody.finish")
+        async def release(host: HostSession) -> None:
+            with ignoring(Superseded, f"release {host.name}"):
+                await host.call_within(_RELEASE_TIMEOUT, protocol.ReleaseJob(key=self.key))
 
-        await ask_all(claimed, finish)
-        for host_session in chosen:
-            host_session.forget_claim()
-        for host_session in claimed:
-            self._hosts.pop(host_session.name, None)
+        await ask_all(claimed, release)
+        for host in chosen:
+            host.forget_claim()
+        for host in claimed:
+            self._hosts.pop(host.name, None)
 
     async def release_all_but(self, names: Iterable[str]) -> None:
-        await self.release_hosts([self._hosts[name] for name in self._hosts.keys() - set(names)])
+        kept = set(names)
+        await self.release_hosts([host for name, host in self._hosts.items() if name not in kept])
+
+    async def _find_own(self, connections: Iterable[AgentConnection]) -> dict[str, protocol.JobInfo]:
+        listed = (await list_jobs(connections)).values
+        return {name: job for name, jobs in listed.items() for job in jobs if job.key == self.key}
+
+
+async def list_jobs(connections: Iterable[AgentConnection]) -> Answers[list[protocol.JobInfo]]:
+    return await ask_all(connections, lambda connection: connection.call(protocol.ListJobs()))
 
 
 async def is_cut_off(address: str | None, witnesses: Sequence[AgentConnection]) -> bool:
@@ -229,14 +225,14 @@ async def is_cut_off(address: str | None, witnesses: Sequence[AgentConnection]) 
 
     async def reaches(witness: AgentConnection, port: int) -> bool | None:
         with suppress(RemoteError):
-            question = {"address": address, "port": port, "timeout": _PROBE_TIMEOUT}
-            return bool(await witness.call("machine.reaches", deadline=_PROBE_TIMEOUT + 1, **question))
+            request = protocol.Reaches(address=address, port=port, timeout=_PROBE_TIMEOUT)
+            return await witness.call(request, _PROBE_TIMEOUT + 1)
         return None
 
     answers = await asyncio.gather(
         *(
             reaches(witness, port)
-            for witness in [connection for connection in witnesses if connection.is_up][:_WITNESSES]
+            for witness in [each for each in witnesses if each.is_up][:MOST_WITNESSES]
             for port in (witness.machine.ssh_port or 22, _HIGH_PORT)
         )
     )

@@ -5,32 +5,32 @@ import os
 import re
 import uuid
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from prefect_horovod.agent import protocol
+from prefect_horovod.agent.protocol import ErrorKind
 from prefect_horovod.model.cause import Category, Cause
 from prefect_horovod.model.errors import BadInput, Failure
 from prefect_horovod.model.folding import fold_hosts
 from prefect_horovod.model.job import Job
 from prefect_horovod.remote.connection import AgentConnection
-from prefect_horovod.remote.errors import AgentError
-from prefect_horovod.remote.failures import raise_for
-from prefect_horovod.remote.pool import Answers, ask_all
+from prefect_horovod.remote.errors import RequestRefused
+from prefect_horovod.remote.pool import Answers, ask_all, raise_for
 from prefect_horovod.remote.upload_listing import IGNORE_FILE, LocalFile, list_files, unreadable
 
 T = TypeVar("T")
-Batch = tuple[list[dict[str, Any]], bytes]
 
 # One batch a host is in memory at a time.
 _BATCH_BYTES, _BATCH_FILES = 1 << 20, 256
 _BATCH_TIMEOUT, _COMPARE_TIMEOUT = 120, 600
 
-_REFUSALS: dict[str, tuple[Category, str, str]] = {
-    "foreign": (
+_REFUSALS: dict[ErrorKind, tuple[Category, str, str]] = {
+    ErrorKind.FOREIGN_FILE: (
         "toolchain",
         "On {hosts}, the upload would overwrite what no upload wrote: {message}.",
         f"Move that away, list it in the local {IGNORE_FILE}, or give the job a new --workdir.",
     ),
-    "os": (
+    ErrorKind.OS: (
         "disk",
         "The upload to {hosts} failed: {message}",
         "Give the job a --workdir that the log-in user can write to, and that has room.",
@@ -39,7 +39,7 @@ _REFUSALS: dict[str, tuple[Category, str, str]] = {
 
 
 async def upload(connections: Sequence[AgentConnection], job: Job) -> dict[str, int]:
-    """Copy `job.upload`, if set, over links that are up. Gives the number of files sent to each host.
+    """Copy `job.upload`, if set, over connections that are up. Gives the number of files sent to each host.
 
     Raises BadInput for a fault in the local folder, and Failure for one on a host.
     """
@@ -48,13 +48,15 @@ async def upload(connections: Sequence[AgentConnection], job: Job) -> dict[str, 
         return sent
     files = await asyncio.to_thread(list_files, job.upload, lambda name: _is_checkpoint(name, job))
     workdir = job.workdir or "~"
-    where: dict[str, Any] = {"workdir": workdir, "token": uuid.uuid4().hex}
+    token = uuid.uuid4().hex
     connections = [
         connection
         for connection in connections
         if not (connection.host.is_local and _is_same_folder(job.upload, workdir))
     ]
-    chosen = await ask_all(connections, lambda connection: connection.call("upload.volunteer", **where))
+    chosen = await ask_all(
+        connections, lambda connection: connection.call(protocol.ElectWriter(workdir=workdir, token=token))
+    )
     writers = [connection for connection in connections if chosen.values.get(connection.name)]
     try:
         _raise_for(chosen)
@@ -62,45 +64,43 @@ async def upload(connections: Sequence[AgentConnection], job: Job) -> dict[str, 
         for wave in (writers, [connection for connection in connections if connection not in writers]):
             sent |= _raise_for(await ask_all(wave, lambda connection: _send(connection, files, job)))
     finally:
-        await ask_all(writers, lambda connection: connection.call("upload.finish", deadline=5, **where))
+        await ask_all(
+            writers,
+            lambda connection: connection.call(protocol.FinishUpload(workdir=workdir, token=token), 5),
+        )
     return sent
 
 
 async def _send(connection: AgentConnection, files: list[LocalFile], job: Job) -> int:
     workdir = job.workdir or "~"
-    wanted = set(
-        await connection.call(
-            "upload.compare",
-            deadline=_COMPARE_TIMEOUT,
-            workdir=workdir,
-            entries={file.name: [file.digest, file.mode] for file in files},
-            checkpoints=job.checkpoints and [job.checkpoints.folder, _checkpoint_names(job)],
-        )
+    comparison = protocol.CompareFiles(
+        workdir=workdir,
+        entries={file.name: (file.digest, file.mode) for file in files},
+        checkpoints=(job.checkpoints.folder, _checkpoint_names(job)) if job.checkpoints else None,
     )
+    wanted = set(await connection.call(comparison, _COMPARE_TIMEOUT))
     batches = _batches([file for file in files if file.name in wanted])
-    while batch := await asyncio.to_thread(next, batches, None):
-        pieces, blob = batch
-        await connection.call_bulk(
-            "upload.receive", deadline=_BATCH_TIMEOUT, blob=blob, workdir=workdir, pieces=pieces
-        )
+    while pieces := await asyncio.to_thread(next, batches, None):
+        await connection.call(protocol.ReceiveFiles(workdir=workdir, pieces=pieces), _BATCH_TIMEOUT)
     return len(wanted)
 
 
-def _batches(files: list[LocalFile]) -> Iterator[Batch]:
-    pieces: list[dict[str, Any]] = []
-    blob = bytearray()
+def _batches(files: list[LocalFile]) -> Iterator[list[protocol.FilePiece]]:
+    pieces, size = [], 0
     for file in files:
         for offset in range(0, file.size or 1, _BATCH_BYTES):
-            data = _read(file, offset)
-            last = offset + _BATCH_BYTES >= file.size
-            about = {"path": file.name, "digest": file.digest, "mode": file.mode}
-            pieces.append({**about, "offset": offset, "length": len(data), "last": last})
-            blob += data
-            if len(blob) >= _BATCH_BYTES or len(pieces) == _BATCH_FILES:
-                yield pieces, bytes(blob)
-                pieces, blob = [], bytearray()
+            data, last = _read(file, offset), offset + _BATCH_BYTES >= file.size
+            pieces.append(
+                protocol.FilePiece(
+                    path=file.name, digest=file.digest, mode=file.mode, offset=offset, last=last, data=data
+                )
+            )
+            size += len(data)
+            if size >= _BATCH_BYTES or len(pieces) == _BATCH_FILES:
+                yield pieces
+                pieces, size = [], 0
     if pieces:
-        yield pieces, bytes(blob)
+        yield pieces
 
 
 def _read(file: LocalFile, offset: int) -> bytes:
@@ -139,9 +139,9 @@ def _is_same_folder(one: str, other: str) -> bool:
 
 
 def _raise_for(answers: Answers[T]) -> dict[str, T]:
-    refusals = {name: error for name, error in answers.errors.items() if isinstance(error, AgentError)}
+    refusals = {name: error for name, error in answers.errors.items() if isinstance(error, RequestRefused)}
     for refusal in refusals.values():
-        if refusal.kind == "changed":
+        if refusal.kind is ErrorKind.CHANGED_FILE:
             raise BadInput(f"{refusal} changed during the upload: run again, or list it in {IGNORE_FILE}")
         if refusal.kind in _REFUSALS:
             category, summary, fix = _REFUSALS[refusal.kind]

@@ -1,22 +1,62 @@
-"""A whole run in one call, for callers that have no use for its attempts."""
+"""The only way in for a front end: Prefect's tasks, the command line, Airflow and SageMaker."""
 
 import asyncio
 import os
 import secrets
+from collections.abc import Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass
 
+from prefect_horovod.agent.protocol import JobInfo
 from prefect_horovod.hosts import Allocation
-from prefect_horovod.launch.mpi.options import parse_options
-from prefect_horovod.model.errors import BadInput, PreflightFailed
-from prefect_horovod.model.events import Observer
+from prefect_horovod.launch import dry_run
+from prefect_horovod.model.cause import Cause
+from prefect_horovod.model.errors import BadInput
+from prefect_horovod.model.events import Event, Observer
+from prefect_horovod.model.host import Host, SSHSettings
 from prefect_horovod.model.job import Job
+from prefect_horovod.model.log import LogSink, active_sink
 from prefect_horovod.model.result import Result
 from prefect_horovod.model.run_folder import RunFolder
-from prefect_horovod.preflight import Checks
-from prefect_horovod.run.machine import CANCEL_GRACE, Run
+from prefect_horovod.preflight import Cache, Checks, OnProgress, Report
+from prefect_horovod.remote.errors import causes_of
+from prefect_horovod.remote.pool import ConnectionPool
+from prefect_horovod.remote.session import JobSession, list_jobs
+from prefect_horovod.run.host_pool import HostPool
+from prefect_horovod.run.machine import CANCEL_GRACE_SECONDS, Run, open_run
 from prefect_horovod.run.policy import Policy
-from prefect_horovod.run.preflight import prepare_hosts
-from prefect_horovod.run.quarantine import QuarantineFolder
-from prefect_horovod.run.recorder import RunRecorder
+from prefect_horovod.run.quarantine import Quarantine, QuarantineFolder
+from prefect_horovod.run.readiness import prepare_hosts
+from prefect_horovod.run.recorder import find_own_state, secrets_of
+from prefect_horovod.run.state import RunState
+from prefect_horovod.run.stopping import stop_by_key, stop_run
+
+__all__ = [
+    "CANCEL_GRACE_SECONDS",
+    "JobInfo",
+    "PreflightResult",
+    "Run",
+    "RunState",
+    "check_hosts",
+    "describe_launch",
+    "find_own_state",
+    "jobs_on",
+    "new_key",
+    "open_run",
+    "run_job",
+    "stop_by_key",
+    "stop_run",
+]
+
+
+@dataclass
+class PreflightResult:
+    """A preflight's report, and the hosts that it ended on."""
+
+    report: Report
+    allocation: Allocation
+    events: list[Event]
+    """Of the spares that were tried."""
 
 
 def new_key() -> str:
@@ -33,41 +73,104 @@ async def run_job(
     policy: Policy = Policy(),  # noqa: B008 (it is frozen)
     checks: Checks | None = Checks(),  # noqa: B008
     observer: Observer | None = None,
-    cancel_grace: float = CANCEL_GRACE,
+    cancel_grace: float = CANCEL_GRACE_SECONDS,
 ) -> Result:
-    """Check the hosts, then launch and retry until the job succeeds. Cancelling this stops the job.
+    """Check the hosts, then launch the job and retry it until it succeeds, with no orchestrator.
 
-    Called again with the same `key`, it attaches to the job or goes on after its failure. `label` names the
-    job to others who want its hosts. `cancel_grace` caps the job's grace when it is cancelled.
-    Raises PreflightFailed, TrainingFailed or BadInput.
+    Cancelling the coroutine stops the job. If the process dies instead, the job runs on under its lease.
+
+    Args:
+        allocation: The hosts, from `provision`.
+        job: What to run.
+        run_dir: The folder for the logs and result.json. If its run is under way, we attach to that.
+        key: Names the job on its hosts. Called again with the same key, it attaches even without the folder,
+            goes on after a failure, or returns at once if the folder's run has succeeded. Unset: a new one.
+        label: Names the job to others who want its hosts.
+        policy: When to try again.
+        checks: How preflight differs from its defaults. None leaves it out.
+        observer: Hears of the ranks' output and of events, on the event loop.
+        cancel_grace: The most seconds between SIGTERM and SIGKILL when it is cancelled.
+
+    Returns:
+        The record of the run, which has succeeded.
+
+    Raises:
+        PreflightFailed: The hosts aren't fit, and nothing was launched.
+        TrainingFailed: The last attempt failed, or the run was stopped.
+        Superseded: Another launcher has taken the job over.
+        BadInput: A setting or the folder can't be used.
+
+    Example:
+        import asyncio
+
+        from prefect_horovod import Job, provision, run_job
+
+        async def main() -> None:
+            hosts = await provision("gpu[1-4]:8")
+            result = await run_job(hosts, Job(["python", "train.py"], workdir="/fsx/code"), "runs/first")
+            print(result.status, len(result.attempts))
+
+        asyncio.run(main())
     """
-    parse_options(job.mpirun_options)
-    folder = RunFolder(run_dir)
-    recorder = RunRecorder(folder, key or new_key(), allocation, job, observer)
-    label = label or f"the run in {folder.path}"
-    run = Run(
-        allocation, job, recorder, label=label, policy=policy, checks=checks, quarantine=QuarantineFolder()
+    run = open_run(
+        allocation,
+        job,
+        RunFolder(run_dir),
+        key or new_key(),
+        may_exist=key is not None,
+        label=label,
+        policy=policy,
+        checks=checks,
+        observer=observer,
     )
     try:
-        if run.result.status != "succeeded":
-            attached = (key or run.result.attempts) and await run.look_for_job()
-            if checks and not attached:
-                await _preflight(run)
-            await run.attempts()
+        if await run.needs_a_launch() and checks:
+            await run.check_hosts()
+        await run.attempts()
         return run.result
     except asyncio.CancelledError:
         await run.cancel(cancel_grace)
         raise
     except BadInput:
-        recorder.withdraw()
+        run.recorder.withdraw()
         raise
     finally:
         await run.close()
 
 
-async def _preflight(run: Run) -> None:
-    report = await prepare_hosts(run.session, run.host_pool)
-    run.take_preflight(report)
-    if report.cause:
-        run.recorder.fail_preflight(report.cause, report.findings)
-        raise PreflightFailed(report.cause, run.result)
+async def check_hosts(
+    allocation: Allocation,
+    job: Job,
+    checks: Checks,
+    key: str,
+    *,
+    quarantine: Quarantine | None = None,
+    cache: Cache | None = None,
+    on_progress: OnProgress | None = None,
+) -> PreflightResult:
+    """The preflight of `Run.check_hosts`, with no run. A host's fault is a finding, never an exception."""
+    events: list[Event] = []
+    # With no run, only a terminal gets the log, but that too must be masked.
+    sink = None if active_sink() else LogSink(secrets_of(job, allocation.ssh), lambda _: None)
+    with sink.active() if sink else nullcontext():
+        async with ConnectionPool(allocation.ssh) as pool:
+            session = JobSession(pool, job, key, job.name, allocation.ends_at)
+            host_pool = HostPool(session, allocation, checks, quarantine or QuarantineFolder(), events.append)
+            report = await prepare_hosts(host_pool, cache, on_progress)
+    return PreflightResult(report, host_pool.allocation, events)
+
+
+async def describe_launch(allocation: Allocation, job: Job) -> str:
+    """What a launch would run, with secrets masked. Raises Failure or BadInput where a launch would."""
+    async with ConnectionPool(allocation.ssh) as pool:
+        return await dry_run.describe_launch(pool, allocation, job)
+
+
+async def jobs_on(
+    hosts: Iterable[Host], ssh: SSHSettings, wait: float | None = None
+) -> tuple[dict[str, list[JobInfo]], list[Cause]]:
+    """This user's jobs on each host that answers, and why the others don't. `wait` is for hosts that boot."""
+    async with ConnectionPool(ssh) as pool:
+        reached = await pool.connect(hosts, wait)
+        listed = await list_jobs(reached.values.values())
+    return listed.values, causes_of({**reached.errors, **listed.errors})

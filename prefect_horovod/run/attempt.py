@@ -1,145 +1,115 @@
-"""One attempt's entry in the result, kept up to date from its supervisor."""
+"""The attempt that is under way: laid out on the hosts, entered in the state, and given its supervisor."""
 
 import time
-from collections.abc import Sequence
-from datetime import datetime, timedelta
 
+from prefect_horovod.checkpoints.folder import CheckpointFolder
+from prefect_horovod.checkpoints.resume import Resumer
+from prefect_horovod.launch.network import Network
+from prefect_horovod.launch.plan import Launch
+from prefect_horovod.launch.planner import plan_launch, prepare_attempt
+from prefect_horovod.model.cause import Cause
 from prefect_horovod.model.events import now
-from prefect_horovod.model.job import Job
-from prefect_horovod.model.result import Attempt, Rank, Unstopped
-from prefect_horovod.model.run_folder import RunFolder
-from prefect_horovod.run.diagnosis import Diagnosis
-from prefect_horovod.supervise.launch import Launch
-from prefect_horovod.supervise.supervisor import Ending, Supervisor
-
-# For a request of ours that reached the host though its answer was lost, and for the host's own sweep.
-_LEASE_MARGIN_SECONDS = 30
-
-
-def new_attempt(
-    launch: Launch, folder: RunFolder, started_at: datetime, earlier: Sequence[Attempt]
-) -> Attempt:
-    return Attempt(
-        number=launch.number,
-        hosts=[host.name for host in launch.hosts],
-        started_at=started_at,
-        longest_gap=max((attempt.longest_gap for attempt in earlier), default=0),
-        ranks=[
-            Rank(
-                rank=rank,
-                host=host.name,
-                local_rank=local_rank,
-                gpu=local_rank if local_rank < host.gpus else None,
-                log=folder.log_name(launch.number, host.name, f"rank-{rank}"),
-            )
-            for host in launch.plan.hosts
-            for local_rank, rank in enumerate(host.ranks)
-        ],
-    )
+from prefect_horovod.model.evidence import Evidence
+from prefect_horovod.model.folding import fold_hosts
+from prefect_horovod.model.result import launch_id
+from prefect_horovod.model.text import counted
+from prefect_horovod.remote.session import HostSession
+from prefect_horovod.run.attempt_record import has_lease_ended, new_attempt
+from prefect_horovod.run.diagnosis import diagnose_safely
+from prefect_horovod.run.host_pool import HostPool
+from prefect_horovod.run.recorder import RunRecorder
+from prefect_horovod.run.snapshot import leave_snapshot
+from prefect_horovod.run.state import Phase
+from prefect_horovod.supervise.checkpoint_monitor import CheckpointMonitor
+from prefect_horovod.supervise.detector import Verdict
+from prefect_horovod.supervise.progress import ProgressTracker
+from prefect_horovod.supervise.stall_monitor import StallMonitor
+from prefect_horovod.supervise.supervisor import StopResult, Supervisor
 
 
-def refresh(attempt: Attempt, supervisor: Supervisor) -> None:
-    tracker, moment = supervisor.tracker, time.monotonic()
-    monitors = {monitor.name: monitor for monitor in supervisor.monitors}
-    for rank in attempt.ranks:
-        monitor = monitors[rank.host]
-        if state := monitor.report.rank(rank.rank):
-            rank.exit_code, rank.signal = state.exit_code, state.signal_name
-            rank.duration = round(
-                (state.ended or monitor.host_time(min(moment, monitor.heard))) - state.started, 3
-            )
-        if rank.rank in monitor.finished:
-            rank.role = "finished"
-    attempt.files = [
-        log
-        for monitor in supervisor.monitors
-        for name, log in monitor.log_names().items()
-        if not name.startswith("rank-")
-    ]
-    attempt.first_step, attempt.last_step, attempt.losses = tracker.first_step, tracker.step, tracker.losses
-    attempt.highest_step, attempt.stride = tracker.highest_step, tracker.stride or attempt.stride
-    attempt.steps_per_second, attempt.longest_gap = tracker.steps_per_second, round(tracker.longest_gap, 3)
-    attempt.trained |= tracker.trained
-    if tracker.first is not None and tracker.last is not None:
-        timing = attempt.timing
-        timing.starting = timing.starting or _since_start(attempt, tracker.first)
-        # Output that we collect long after the job has ended isn't training until now.
-        lived = max((rank.duration or 0 for rank in attempt.ranks), default=0)
-        timing.training = max(0.0, min(_since_start(attempt, tracker.last) - timing.starting, lived))
+async def open_attempt(
+    host_pool: HostPool, network: Network | None, resumer: Resumer | None, recorder: RunRecorder
+) -> Launch:
+    """Nothing runs until a supervisor watches it, and by then any launcher can find it.
 
-
-def finish(
-    attempt: Attempt, supervisor: Supervisor, ending: Ending, diagnosis: Diagnosis | None, job: Job
-) -> None:
-    """All but its cause."""
-    refresh(attempt, supervisor)
-    attempt.unconfirmed_hosts, attempt.ended_at = ending.unconfirmed, now()
-    attempt.unstopped = _unstopped(supervisor, ending, job)
-    if not ending.evidence or not diagnosis:
-        return mark_finished(attempt)
-    for rank in attempt.ranks:
-        rank.role = diagnosis.roles.get(rank.rank, "unknown")
-    attempt.stacks = diagnosis.stacks
-    if ending.evidence.made_progress:
-        attempt.timing.undetected = round(ending.evidence.silence, 3)
-    else:
-        attempt.timing.starting = round(ending.evidence.silence, 3)
-
-
-def mark_finished(attempt: Attempt) -> None:
-    """mpirun has seen every rank exit with 0, if we haven't."""
-    attempt.cause, attempt.action, attempt.next_step, attempt.may_have_finished = None, None, None, False
-    for rank in attempt.ranks:
-        rank.role, rank.exit_code, rank.signal = "finished", 0, None
-
-
-def may_have_finished(supervisor: Supervisor, ending: Ending, has_marker: bool) -> bool:
-    """Whether all the ranks that aren't known to have finished are ones whose end nobody saw.
-
-    A host that was lost while we watched took its ranks along. If we weren't watching, the marker of the
-    checkpoint folder can tell before the next launch.
+    Raises Failure or AlreadyFinished.
     """
-    unfinished = [monitor for monitor in supervisor.monitors if not monitor.is_finished]
-    if any(monitor.name not in ending.unconfirmed and not monitor.report.forgotten for monitor in unfinished):
-        return False
-    if any(
-        monitor.report.has_failed(state) for monitor in unfinished for state in monitor.report.states.values()
-    ):
-        return False
-    if not all(monitor.cut_off or monitor.report.restarted for monitor in unfinished):
-        return True
-    was_watched = all(monitor.report.states for monitor in unfinished)
-    mpi_has_left = any(
-        monitor.report.has_finished(monitor.report.states.get("daemon")) for monitor in supervisor.monitors
+    session, allocation, state = host_pool.session, host_pool.allocation, recorder.state
+    job, attempts, started_at = session.job, state.result.attempts, now()
+    hosts = await session.claim_hosts(allocation.hosts)
+    connections = [host.connection for host in hosts]
+    plan = await plan_launch(connections, allocation, job, session.key, network, state.method)
+    saved = await resumer.choose(hosts, plan, attempts) if resumer else None
+    resume = saved.resume_arguments(job.checkpoints) if saved and job.checkpoints else []
+    launch = await prepare_attempt(hosts, job, plan, len(attempts) + 1, resume, launch_id(started_at))
+
+    attempt = new_attempt(launch, recorder.folder, started_at, attempts)
+    if saved:
+        attempt.resumed_from, attempt.resumed_stamp = saved.step, saved.stamp
+    attempts.append(attempt)
+    state.launch, state.hosts = launch, launch.hosts
+    ranks = f"{counted(plan.size, 'rank')} on {fold_hosts(attempt.hosts)}"
+    how = ", without MPI" * (plan.method == "direct")
+    start = f", from the checkpoint of step {saved.step}" if saved else ""
+    recorder.emit(
+        "restart" if launch.number > 1 else "started", f"Attempt {launch.number}: {ranks}{how}{start}."
     )
-    return not has_marker and (mpi_has_left or not was_watched)
+    recorder.enter(Phase.RUNNING, f"attempt {launch.number}")
+    await leave_snapshot([session.host(host) for host in launch.hosts], state)
+    await recorder.flushed()
+    return launch
 
 
-def has_lease_ended(attempt: Attempt, job: Job) -> bool:
-    """By the record alone: a rank's duration is counted until we last heard from its host."""
-    last_heard = attempt.timing.starting + max(rank.duration or 0 for rank in attempt.ranks)
-    unheard = (now() - attempt.started_at).total_seconds() - last_heard
-    return unheard > _outlives_contact(job)
+class LiveAttempt:
+    """What a launcher holds of the open attempt beyond the stored state. The next one learns it anew."""
 
+    verdict: Verdict
+    """Why it is being stopped, once it is."""
+    stopped: StopResult
+    """How it stood after that."""
 
-def _outlives_contact(job: Job) -> float:
-    """For how many seconds ranks can run on a host that hears from no launcher."""
-    return job.lease + job.grace + _LEASE_MARGIN_SECONDS
-
-
-def _unstopped(supervisor: Supervisor, ending: Ending, job: Job) -> list[Unstopped]:
-    launch, lasts = supervisor.launch, _outlives_contact(job)
-    return [
-        Unstopped(
-            host=host,
-            address=launch.address_of(monitor.host),
-            lease_ends=now() + timedelta(seconds=min(1e9, monitor.heard + lasts - time.monotonic())),
-            marks_folder=bool(launch.boots and job.checkpoints),
+    def __init__(self, host_pool: HostPool, folder: CheckpointFolder | None, recorder: RunRecorder) -> None:
+        launch, attempts, job = recorder.state.launch, recorder.result.attempts, host_pool.session.job
+        assert launch
+        self.record = attempts[-1]
+        self.grace = job.grace
+        self.known_cause: Cause | None = None
+        """Why its ranks couldn't be started, if so."""
+        self._recorder = recorder
+        tracker = ProgressTracker(job.progress, time.monotonic(), self.record.longest_gap)
+        tracker.first_step, tracker.step = self.record.first_step, self.record.last_step
+        tracker.highest_step, tracker.losses = self.record.highest_step, self.record.losses
+        tracker.has_matched = any(each.last_step is not None for each in attempts)
+        self.supervisor = supervisor = Supervisor(
+            host_pool.session, launch, recorder.folder, tracker, recorder, host_pool.spare_connections
         )
-        for host, monitor in zip(launch.hosts, supervisor.monitors, strict=True)
-        if monitor.name in ending.unconfirmed
-    ]
+        finished = {each.rank for each in self.record.ranks if each.role == "finished"}
+        for host in supervisor.hosts:
+            host.finished = finished.intersection(host.plan.ranks)
+        self.checkpoint_monitor = CheckpointMonitor(folder, supervisor, recorder.event) if folder else None
+        supervisor.monitors.append(StallMonitor(supervisor, self._report_stall))
+        if self.checkpoint_monitor:
+            supervisor.monitors.append(self.checkpoint_monitor)
+        host_pool.restore_placement(self.record, launch.hosts)
 
+    @property
+    def answering(self) -> list[HostSession]:
+        """The hosts that have confirmed the stop."""
+        return [host.session for host in self.supervisor.hosts if host.name not in self.stopped.unconfirmed]
 
-def _since_start(attempt: Attempt, moment: float) -> float:
-    return round((now() - attempt.started_at).total_seconds() - (time.monotonic() - moment), 3)
+    def is_unreached(self) -> bool:
+        """Whether the stop got to no host, though the ranks may still run."""
+        if self.stopped.evidence is None or self.stopped.reached_any:
+            return False
+        is_cut_off = all(host.cut_off for host in self.supervisor.hosts)
+        return not is_cut_off and not has_lease_ended(self.record, self.supervisor.job)
+
+    async def _report_stall(self, evidence: Evidence, is_hang: bool) -> None:
+        diagnosis = await diagnose_safely(evidence, self.supervisor.job.signs)
+        self.record.stacks = diagnosis.stacks
+        opening = (
+            "The job hangs, and warn_only leaves it running." if is_hang else "The job is unusually quiet."
+        )
+        self._recorder.emit(
+            "hang" if is_hang else "slow", f"{opening} {diagnosis.cause.summary}", diagnosis.cause
+        )

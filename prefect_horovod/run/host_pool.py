@@ -4,8 +4,8 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 
 from prefect_horovod.hosts import Allocation
 from prefect_horovod.model.cause import Cause, Finding
@@ -13,20 +13,22 @@ from prefect_horovod.model.concurrency import in_thread
 from prefect_horovod.model.errors import Failure, HorovodError
 from prefect_horovod.model.events import Event, now
 from prefect_horovod.model.host import Host
-from prefect_horovod.model.result import Attempt
-from prefect_horovod.preflight import Checks, Report, check_spare, recheck
+from prefect_horovod.model.log import ignoring
+from prefect_horovod.model.result import Attempt, Method
+from prefect_horovod.preflight import Checks, Report, Target, check_spare, recheck
 from prefect_horovod.remote.connection import AgentConnection
-from prefect_horovod.remote.failures import causes_of
-from prefect_horovod.remote.session import JobSession
+from prefect_horovod.remote.errors import causes_of
+from prefect_horovod.remote.session import MOST_WITNESSES, JobSession
 from prefect_horovod.remote.upload import upload
 from prefect_horovod.run.quarantine import Quarantine, Quarantined
 
 _STORE_TIMEOUT = 3
-_SPARE_AGAIN_AFTER = 10
-_WITNESSES = 3
+_SPARE_AGAIN_AFTER_SECONDS = 10
 
 
 class HostPool:
+    """A run's hosts and spares. It checks them, swaps them, and keeps those in quarantine out."""
+
     def __init__(
         self,
         session: JobSession,
@@ -35,12 +37,16 @@ class HostPool:
         quarantine: Quarantine,
         emit: Callable[[Event], None],
     ) -> None:
-        self.allocation = allocation
+        self.session, self.allocation = session, allocation
         self.checks = checks
         """None leaves only the log-in to check."""
         self.reference: Report | None = None
         """The preflight whose toolchain a spare must match."""
-        self._session, self._quarantine, self._emit = session, quarantine, emit
+        self.method: Method | None = None
+        """That of the run's launches, which a spare must be fit for."""
+        self.spare_problems: dict[str, str] = {}
+        """Why each spare that was tried and not taken failed the last time."""
+        self._quarantine, self._emit = quarantine, emit
         self._barred: dict[str, Quarantined] = {}
         self._unstored: dict[str, Quarantined] = {}
         self._rejected: dict[str, float] = {}
@@ -55,13 +61,21 @@ class HostPool:
 
     def connections_up(self) -> list[AgentConnection]:
         return [
-            connection for connection in map(self._session.pool.connection, self.hosts) if connection.is_up
+            connection for connection in map(self.session.pool.connection, self.hosts) if connection.is_up
         ]
+
+    def target(self, allocation: Allocation) -> Target:
+        """Those hosts, as something to check for this job."""
+        assert self.checks
+        session = self.session
+        return Target(session.pool, allocation, session.job, self.checks, session.key, self.method)
 
     def restore_placement(self, attempt: Attempt, more: Sequence[Host] = ()) -> None:
         """Use the attempt's hosts, each with just the ranks that it had there. All others are spares."""
         known = {host.name: host for host in (*more, *self.hosts, *self.allocation.spares)}
         counts = Counter(rank.host for rank in attempt.ranks)
+        if counts:
+            self.method = attempt.launcher
         if counts and known.keys() >= counts.keys():
             hosts = [known[name].model_copy(update={"slots": counts[name]}) for name in attempt.hosts]
             self._set(hosts, [*self.allocation.spares, *self.hosts])
@@ -72,27 +86,27 @@ class HostPool:
         if not allocation.hosts:
             return Report()
         if self.checks:
-            return await recheck(
-                self._session.pool, allocation, self._session.job, self.checks, key=self._session.key
-            )
+            return await recheck(self.target(allocation))
         return Report(findings=await self._check_logins(allocation.hosts))
 
     async def in_quarantine(self) -> list[Cause]:
         """Of the hosts in use. A store that doesn't answer leaves what we last knew."""
-        with suppress(Exception):
-            records = await asyncio.wait_for(in_thread(self._quarantine.records), _STORE_TIMEOUT)
-            self._barred = {record.identity: record for record in records}
+        with ignoring(Exception, "read the quarantine"):
+            async with asyncio.timeout(_STORE_TIMEOUT):
+                self._barred = {
+                    record.identity: record for record in await in_thread(self._quarantine.records)
+                }
         return [cause for connection in self.connections_up() if (cause := self._bar_on(connection))]
 
     async def spare_connections(self) -> list[AgentConnection]:
         """A few spares that answer."""
-        with suppress(HorovodError):
-            answers = await self._session.pool.connect(self.allocation.spares[:_WITNESSES], wait=0)
+        with ignoring(HorovodError, "log in to the spares"):
+            answers = await self.session.pool.connect(self.allocation.spares[:MOST_WITNESSES], wait=0)
             return list(answers.values.values())
         return []
 
     async def quarantine(self, names: Collection[str], cause: Cause, seconds: float) -> None:
-        connections = (self._session.pool.connection(host) for host in self.hosts if host.name in names)
+        connections = (self.session.pool.connection(host) for host in self.hosts if host.name in names)
         for connection in (connection for connection in connections if connection.logins):
             record = Quarantined(
                 identity=connection.machine.identity,
@@ -104,7 +118,8 @@ class HostPool:
             )
             message = record.as_cause(connection.name).summary
             try:
-                await asyncio.wait_for(in_thread(lambda: self._quarantine.add(record)), _STORE_TIMEOUT)  # noqa: B023
+                async with asyncio.timeout(_STORE_TIMEOUT):
+                    await in_thread(partial(self._quarantine.add, record))
             except Exception as error:
                 self._unstored[record.identity] = record
                 message += f" This couldn't be stored for later runs: {error!r}."
@@ -135,15 +150,20 @@ class HostPool:
 
     async def _new_from_source(self) -> list[Host]:
         known = {host.name for host in (*self.hosts, *self.allocation.spares)}
-        with suppress(HorovodError):
+        with ignoring(HorovodError, "ask the source for more hosts"):
             return [host for host in await self.allocation.candidates() if host.name not in known]
         return []
 
     async def _passes(self, spare: Host, unfit: Collection[str]) -> bool:
-        if time.monotonic() < self._rejected.get(spare.name, -_SPARE_AGAIN_AFTER) + _SPARE_AGAIN_AFTER:
+        if (
+            time.monotonic()
+            < self._rejected.get(spare.name, -_SPARE_AGAIN_AFTER_SECONDS) + _SPARE_AGAIN_AFTER_SECONDS
+        ):
             return False
         problem = await self._problem_of(spare, unfit)
+        self.spare_problems.pop(spare.name, None)
         if problem:
+            self.spare_problems[spare.name] = problem.summary
             if spare.name not in self._rejected:
                 message = f"The spare {spare.name} can't be used: {problem.summary}"
                 self._emit(Event(kind="warning", message=message, hosts=[spare.name]))
@@ -151,26 +171,22 @@ class HostPool:
         return problem is None
 
     async def _problem_of(self, spare: Host, unfit: Collection[str]) -> Cause | None:
-        session = self._session
         if findings := await self._check_logins([spare]):
             return findings[0]
-        connection = session.pool.connection(spare)
+        connection = self.session.pool.connection(spare)
         if barred := self._bar_on(connection):
             return barred
         try:
-            await session.refuse_if_busy([connection])
-            await upload([connection], session.job)
+            await self.session.refuse_if_busy([connection])
+            await upload([connection], self.session.job)
         except Failure as failure:
             return failure.cause
         if self.checks:
-            others = self._without(unfit)
-            findings = await check_spare(
-                session.pool, others, spare, session.job, self.checks, self.reference, key=session.key
-            )
+            findings = await check_spare(self.target(self._without(unfit)), spare, self.reference)
         return next((finding for finding in findings if finding.severity == "error"), None)
 
     async def _check_logins(self, hosts: list[Host]) -> list[Finding]:
-        causes = causes_of((await self._session.pool.connect(hosts, wait=0)).errors)
+        causes = causes_of((await self.session.pool.connect(hosts, wait=0)).errors)
         return [Finding(**cause.model_dump(), severity="error", check="login") for cause in causes]
 
     def _bar_on(self, connection: AgentConnection) -> Cause | None:

@@ -1,129 +1,137 @@
-"""A job from its first launch to its verdict. Each orchestrator drives one of these, an attempt at a time."""
+"""Takes a run through its phases. Each orchestrator drives one `Run`, an attempt at a time."""
 
 import asyncio
-import math
+import functools
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
-from typing import NoReturn
+from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 from prefect_horovod.checkpoints.folder import CheckpointFolder
 from prefect_horovod.checkpoints.resume import AlreadyFinished, FolderUnseen, Resumer
-from prefect_horovod.diagnose import diagnose
 from prefect_horovod.hosts import Allocation
-from prefect_horovod.model.cause import Cause
+from prefect_horovod.launch.method import choose_method
+from prefect_horovod.launch.mpi.options import parse_options
+from prefect_horovod.model.cause import Cause, Finding
 from prefect_horovod.model.concurrency import alongside
-from prefect_horovod.model.errors import Failure, Superseded, TrainingFailed
-from prefect_horovod.model.events import Event, EventKind, now
-from prefect_horovod.model.evidence import Evidence, Trigger
+from prefect_horovod.model.errors import Failure, PreflightFailed, Superseded, TrainingFailed
+from prefect_horovod.model.events import Event, EventKind, Observer, now
 from prefect_horovod.model.folding import fold_hosts
 from prefect_horovod.model.job import Job
-from prefect_horovod.model.result import Attempt, Result, launch_id
+from prefect_horovod.model.log import ignoring
+from prefect_horovod.model.result import Attempt, Result, launch_id, launched
+from prefect_horovod.model.run_folder import RunFolder
 from prefect_horovod.preflight import Checks, Report
 from prefect_horovod.remote.pool import ConnectionPool
-from prefect_horovod.remote.session import HostSession, JobSession
-from prefect_horovod.run import attempt as entry
-from prefect_horovod.run.diagnosis import diagnose_safely
+from prefect_horovod.remote.session import JobSession
+from prefect_horovod.run.attempt import LiveAttempt, open_attempt
+from prefect_horovod.run.attempt_record import mark_finished, refresh
+from prefect_horovod.run.diagnosis import cause_of_trigger
 from prefect_horovod.run.host_pool import HostPool
-from prefect_horovod.run.launching import open_attempt
 from prefect_horovod.run.pending import PendingCleanup
 from prefect_horovod.run.policy import Decision, Policy, decide, since_last_stop
 from prefect_horovod.run.postmortem import Postmortem
-from prefect_horovod.run.quarantine import Quarantine
-from prefect_horovod.run.readiness import make_ready
+from prefect_horovod.run.quarantine import Quarantine, QuarantineFolder
+from prefect_horovod.run.readiness import Preparation, prepare_hosts
 from prefect_horovod.run.recorder import RunRecorder
-from prefect_horovod.run.snapshot import RunSnapshot, catch_up, leave_snapshot
-from prefect_horovod.supervise.checkpoint_monitor import CheckpointMonitor
+from prefect_horovod.run.snapshot import catch_up, leave_snapshot
+from prefect_horovod.run.state import Phase, RunState
 from prefect_horovod.supervise.detector import Verdict
-from prefect_horovod.supervise.launch import Launch
-from prefect_horovod.supervise.progress import ProgressTracker
-from prefect_horovod.supervise.supervisor import Supervisor
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 # Prefect kills a cancelled run after 30 s.
-CANCEL_GRACE = 15
-_BEFORE_THE_SCHEDULER = 10
-_ASK_HOSTS_EVERY_SECONDS = 2
+CANCEL_GRACE_SECONDS = 15
 
 
 class _AskedToStop(Exception):
     pass
 
 
-class Run:
-    """Cancelling one of its coroutines leaves the job running. Only `cancel` ends it. Always `close` it."""
+def _logged(
+    method: Callable[Concatenate["Run", P], Awaitable[T]],
+) -> Callable[Concatenate["Run", P], Coroutine[Any, Any, T]]:
+    """All that is logged below the method goes to this run's launcher.log."""
 
-    def __init__(
-        self,
-        allocation: Allocation,
-        job: Job,
-        recorder: RunRecorder,
-        *,
-        label: str,
-        policy: Policy,
-        checks: Checks | None,
-        quarantine: Quarantine,
-    ) -> None:
-        self.recorder = recorder
-        self.session = JobSession(
-            ConnectionPool(allocation.ssh), job, recorder.result.key, label, allocation.ends_at
-        )
-        self.host_pool = HostPool(self.session, allocation, checks, quarantine, recorder.event)
-        self.pending = PendingCleanup(self.session, lambda: self.result.attempts, recorder.event)
-        self._job, self._policy = job, policy
-        self._folder = CheckpointFolder(self.session, job.checkpoints) if job.checkpoints else None
-        self._resumer = (
-            Resumer(self._folder, self.session.key, policy.fallbacks, recorder.event)
-            if self._folder
-            else None
-        )
-        self._postmortem = Postmortem(job, policy, recorder, self.host_pool, self._resumer)
-        self._supervisor: Supervisor | None = None
-        self._checkpoint_monitor: CheckpointMonitor | None = None
-        self._decision: Decision | None = None
-        self._fresh_check: Report | None = None
+    @functools.wraps(method)
+    async def logged(run: "Run", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with run.recorder.log_sink.active():
+            return await method(run, *args, **kwargs)
+
+    return logged
+
+
+class Run:
+    """A job from its first launch to its verdict, with a method for each `Phase`. `open_run` makes one.
+
+    Cancelling one of its coroutines leaves the job running: only `cancel` ends it. Always `close` it.
+    """
+
+    def __init__(self, recorder: RunRecorder, host_pool: HostPool, policy: Policy, may_exist: bool) -> None:
+        session = host_pool.session
+        self.recorder, self.host_pool = recorder, host_pool
+        self.pending = PendingCleanup(session, lambda: self.result.attempts, recorder.event)
+        self._session, self._job, self._policy = session, session.job, policy
+        self._folder = CheckpointFolder(session, self._job.checkpoints) if self._job.checkpoints else None
+        self._resumer = Resumer(self._folder, policy.fallbacks, recorder.event) if self._folder else None
+        self._preparation = Preparation(policy, recorder, host_pool, self.pending, self._folder)
+        self._postmortem = Postmortem(self._job, policy, recorder, host_pool, self._resumer)
+        self._may_exist, self._has_looked = may_exist, False
+        self._live: LiveAttempt | None = None
         self._is_asked_to_stop = False
         self._failed_stop: Cause | None = None
         self._has_all_logs = True
 
     @property
+    def state(self) -> RunState:
+        return self.recorder.state
+
+    @property
     def result(self) -> Result:
         return self.recorder.result
 
-    @property
-    def _should_stop(self) -> bool:
-        return self._is_asked_to_stop or self.recorder.is_asked_to_stop
+    @_logged
+    async def needs_a_launch(self) -> bool:
+        """False if it has succeeded, or has an attempt to attach to. The first call asks the hosts.
 
-    async def look_for_job(self) -> bool:
-        """Whether an attempt is under way, or has ended unseen. If so, the next `attempt` attaches to it.
-
-        Raises BadInput if one is, and nothing says where.
+        Raises BadInput if an attempt is under way, and nothing says where.
         """
-        await catch_up(self.session, self.host_pool.allocation, self.recorder)
-        self.pending.complete_old_record([*self.host_pool.hosts, *self.host_pool.allocation.spares])
-        current = since_last_stop(self.result.attempts)
-        if current and not self.recorder.launch and self.result.status == "running":
-            # The last launcher left off between two attempts.
-            self.host_pool.restore_placement(current[-1])
-            if current[-1].cause:
-                self._decision = replace(self._decide(), delay=0)
-            else:
-                self._succeed()
-        return self.recorder.launch is not None or self.result.status == "succeeded"
+        if not self._has_looked and self.state.phase is Phase.OPENED:
+            if self._may_exist or self.result.attempts:
+                await self._catch_up()
+            self._has_looked = True
+        return not self.state.launch and self.result.status != "succeeded"
+
+    @_logged
+    async def check_hosts(self) -> None:
+        """Preflight. Raises PreflightFailed."""
+        self.recorder.enter(Phase.CHECKING)
+        report = await prepare_hosts(self.host_pool)
+        self.take_preflight(report)
+        if report.cause:
+            self.fail_preflight(report.cause, report.findings)
+            raise PreflightFailed(report.cause, self.result)
 
     def take_preflight(self, report: Report) -> None:
-        self.host_pool.reference = self._fresh_check = report
+        self.state.preflight = self.host_pool.reference = self._preparation.fresh_check = report
         self.result.findings = report.findings
 
+    def fail_preflight(self, cause: Cause, findings: list[Finding]) -> None:
+        self.result.findings = findings
+        self.recorder.conclude("failed", cause, Event.of_failed_preflight(cause))
+
+    @_logged
     async def attempt(self) -> None:
         """Attach or launch, and see it through. Raises TrainingFailed, which says whether to call again."""
+        await self.needs_a_launch()
         try:
-            if self._should_stop:
+            if self._should_stop():
                 raise _AskedToStop
             if self.result.status == "running":
-                await alongside(self._attempt(), self._keep_record(), self.pending.keep_sweeping())
+                await alongside(self._advance(), self._keep_record(), self.pending.keep_sweeping())
         except _AskedToStop:
-            await self.cancel(CANCEL_GRACE if self._is_asked_to_stop else self._job.grace)
+            await self.cancel(CANCEL_GRACE_SECONDS if self._is_asked_to_stop else self._job.grace)
         if self.result.status == "succeeded":
             return
         cause = self._failed_stop or self.result.cause or self.result.attempts[-1].cause
@@ -147,183 +155,162 @@ class Run:
         """From any thread. The attempt then ends as cancelled."""
         self._is_asked_to_stop = True
 
-    async def cancel(self, grace: float = CANCEL_GRACE) -> None:
-        """If no host can be reached, nothing is stopped, and the run stays as it is."""
+    @_logged
+    async def cancel(self, grace: float = CANCEL_GRACE_SECONDS) -> None:
+        """End the job. If no host can be reached, nothing is stopped, and the run stays as it is."""
         if self.result.status != "running" or self._failed_stop:
             return
-        if self.recorder.launch:
-            self._supervisor = self._supervisor or await self._supervise(self.recorder.launch, attached=True)
-            await self._end("cancelled", min(grace, self._job.grace))
+        if self.state.launch:
+            live = self._live or await self._attach()
+            live.grace, live.known_cause = min(grace, self._job.grace), None
+            self._begin_stopping(live, "cancelled")
+            await self._stop()
+            if self.state.phase is Phase.DIAGNOSING:
+                await self._diagnose()
         if self.result.status == "running" and not self._failed_stop:
-            self._give_up(_cause_of("cancelled"))
-
-    async def close(self) -> None:
-        """Let go of the hosts. A job that hasn't ended goes on there, under its lease."""
-        try:
-            with suppress(Superseded):
-                if self.result.status != "running":
-                    await self._leave_hosts()
-        finally:
-            await self.session.pool.close()
-            await self.recorder.let_go()
+            self._give_up(cause_of_trigger("cancelled"))
 
     def give_up_for_now(self) -> None:
         """For a caller that may or may not try again, in a `Run` of its own."""
-        if self.result.status == "running" and self.result.attempts and not self.recorder.launch:
+        if self.state.phase is Phase.PREPARING and self.result.attempts:
             self.recorder.conclude("failed", self.result.attempts[-1].cause)
 
-    async def _leave_hosts(self) -> None:
-        is_stored = await self.recorder.flushed() and self._has_all_logs
-        # Whoever runs the job next must know of ranks that may still run, with or without our folder.
-        if self.pending.is_dangerous and self.result.status != "succeeded":
-            return await leave_snapshot(self._hosts_up(), RunSnapshot(result=self.result, launch=None))
-        if self._folder:
-            await self._folder.release([launch_id(each.started_at) for each in self.result.attempts])
-        if is_stored:
-            await self.session.release_hosts()
-
-    async def _attempt(self) -> None:
-        if self.recorder.launch:
-            self._supervisor = await self._supervise(self.recorder.launch, attached=True)
-            self._emit("attached", f"Attached to attempt {self.recorder.launch.number}.")
-        else:
-            holds_folder = any(attempt.ranks for attempt in self.result.attempts)
-            holding = [self._folder.keep_holding(self._hosts_up)] if self._folder and holds_folder else []
-            try:
-                await alongside(self._recover(), self._hear_stop_by_key(), *holding)
-            except Failure as failure:
-                return self._give_up(self._deepest(failure.cause))
-            try:
-                self._supervisor = await self._launch()
-            except AlreadyFinished:
-                return self._finished_unseen()
-            except Failure as failure:
-                return self._after_failure(self._unlaunched(failure))
-        watching = [self._checkpoint_monitor.run()] if self._checkpoint_monitor else []
+    @_logged
+    async def close(self) -> None:
+        """Let go of the hosts. A job that hasn't ended goes on there, under its lease."""
         try:
-            verdict = await alongside(
-                self._supervisor.watch(time.monotonic() + self._seconds_left()), *watching
-            )
+            with ignoring(Superseded, "leave the hosts"):
+                if self.result.status != "running":
+                    await self._leave_hosts()
+        finally:
+            await self._session.pool.close()
+            await self.recorder.let_go()
+
+    # The phases
+
+    async def _advance(self) -> None:
+        """Until an attempt has ended, or the run has."""
+        if self.state.phase in (Phase.OPENED, Phase.CHECKING):
+            self.recorder.enter(Phase.RUNNING if self.state.launch else Phase.PREPARING)
+        steps = {
+            Phase.PREPARING: self._prepare,
+            Phase.LAUNCHING: self._launch,
+            Phase.RUNNING: self._watch,
+            Phase.STOPPING: self._stop,
+            Phase.DIAGNOSING: self._diagnose,
+        }
+        while True:
+            await steps[self.state.phase]()
+            if self.state.phase is Phase.PREPARING or self.result.status != "running" or self._failed_stop:
+                return
+
+    async def _catch_up(self) -> None:
+        host_pool = self.host_pool
+        await catch_up(self._session, host_pool.allocation, self.recorder)
+        host_pool.reference, host_pool.method = self.state.preflight, self.state.method
+        self.pending.complete_old_record([*host_pool.hosts, *host_pool.allocation.spares])
+        current = since_last_stop(self.result.attempts)
+        if current and not self.state.launch and self.result.status == "running":
+            # The last launcher left off between two attempts.
+            host_pool.restore_placement(current[-1])
+            if current[-1].cause:
+                self._preparation.decision = replace(self._decide(), delay=0)
+            else:
+                self._succeed()
+
+    async def _prepare(self) -> None:
+        try:
+            await self._preparation.run()
         except Failure as failure:
-            return await self._end("mpi_failed", self._job.grace, failure.cause)
-        await self._end(verdict, self._job.grace)
+            return self._give_up(failure.cause)
+        self.recorder.enter(Phase.LAUNCHING)
 
-    async def _recover(self) -> None:
-        decision, wait = self._decision, self._policy.host_wait
-        if decision is None:
-            if not self._fresh_check:
-                await self.session.pool.connect(self.host_pool.hosts)
-            self._fresh_check, wait = self._fresh_check or Report(), wait if any(self.pending) else 0
-        else:
-            if decision.delay:
-                await asyncio.sleep(min(decision.delay, self._seconds_left()))
-            if decision.hosts and (cause := self.result.attempts[-1].cause):
-                await self.host_pool.in_quarantine()
-                for name in decision.hosts:
-                    await self.host_pool.replace(name, cause, unfit=decision.hosts)
-            if decision.delay or decision.hosts:
-                self._fresh_check = None
-        wait = min(wait, self._seconds_left())
-        self._fresh_check = await make_ready(
-            self.host_pool, self.pending, self._folder, self._fresh_check, wait, self.recorder.event
-        )
-        if not self._seconds_left():
-            raise Failure(_cause_of("deadline"))
+    async def _launch(self) -> None:
+        check = self._preparation.fresh_check
+        network = check.network if check else None
+        try:
+            launch = await open_attempt(self.host_pool, network, self._resumer, self.recorder)
+        except AlreadyFinished:
+            return self._finished_unseen()
+        except Failure as failure:
+            return self._go_on_after(self._unlaunched(failure))
+        await self._session.release_all_but([*(host.name for host in launch.hosts), *self.pending])
+        self._live = LiveAttempt(self.host_pool, self._folder, self.recorder)
 
-    async def _launch(self) -> Supervisor:
-        network = self._fresh_check.network if self._fresh_check else None
-        launch = await open_attempt(
-            self.session, self.host_pool.allocation, network, self._resumer, self.recorder
-        )
-        await self.session.release_all_but([*(host.name for host in launch.hosts), *self.pending])
-        return await self._supervise(launch, attached=False)
+    async def _watch(self) -> None:
+        live = self._live
+        if live is None:
+            live = await self._attach()
+            self.recorder.emit("attached", f"Attached to attempt {live.record.number}.")
+        try:
+            verdict = await live.supervisor.watch(time.monotonic() + self._preparation.seconds_left())
+        except Failure as failure:
+            verdict, live.known_cause = "mpi_failed", failure.cause
+        self._begin_stopping(live, verdict)
 
-    async def _supervise(self, launch: Launch, attached: bool) -> Supervisor:
-        attempt = self.result.attempts[-1]
-        tracker = ProgressTracker(self._job.progress, time.monotonic(), attempt.longest_gap)
-        tracker.first_step, tracker.step, tracker.losses = (
-            attempt.first_step,
-            attempt.last_step,
-            attempt.losses,
-        )
-        tracker.highest_step = attempt.highest_step
-        tracker.has_matched = any(each.last_step is not None for each in self.result.attempts)
-        supervisor = Supervisor(self.session, launch, self.recorder.folder, tracker, self.recorder)
-        supervisor.on_stall, supervisor.find_spares = self._on_stall, self.host_pool.spare_connections
-        finished = {each.rank for each in attempt.ranks if each.role == "finished"}
-        for monitor in supervisor.monitors:
-            monitor.finished = finished.intersection(monitor.host.ranks)
-        if attached:
-            await supervisor.attach()
-        if self._folder:
-            self._checkpoint_monitor = CheckpointMonitor(
-                self._folder, supervisor, self._job, self.recorder.event
-            )
-        self.host_pool.restore_placement(attempt, launch.hosts)
-        return supervisor
+    async def _stop(self) -> None:
+        live = self._live
+        assert live
+        live.stopped = await live.supervisor.end(live.verdict, live.grace)
+        if live.verdict == "cancelled" and live.is_unreached():
+            return self._fail_to_stop(live.record)
+        unconfirmed = fold_hosts(live.stopped.unconfirmed)
+        self.recorder.enter(Phase.DIAGNOSING, unconfirmed and f"the stop is unconfirmed on {unconfirmed}")
 
-    async def _end(self, verdict: Verdict, grace: float, cause: Cause | None = None) -> None:
-        supervisor, attempt = self._supervisor, self.result.attempts[-1]
-        assert supervisor
-        ending = await supervisor.end(verdict, grace)
-        answering = [
-            monitor.host_session for monitor in supervisor.monitors if monitor.name not in ending.unconfirmed
-        ]
-        is_unreached = ending.evidence is not None and not ending.reached_any
-        if verdict == "cancelled" and is_unreached and self._may_still_run(attempt):
-            return self._fail_to_stop(attempt)
-        check = await self._postmortem.complete(supervisor, ending, cause, self._checkpoint_monitor)
-        self._supervisor, self._fresh_check = None, None if ending.unconfirmed else check
-        self._has_all_logs = supervisor.logs.disk.is_idle
-        self.pending.harmless.update(monitor.name for monitor in supervisor.monitors if monitor.cut_off)
-        if attempt.cause is None:
-            self._succeed()
-        else:
-            if verdict == "cancelled" and attempt.cause.category == "unfinished":
-                attempt.cause = _cause_of("cancelled")
-            self._after_failure(attempt)
-        self.recorder.set_launch(None)
+    async def _diagnose(self) -> None:
+        live = self._live
+        assert live
+        check, attempt = await self._postmortem.complete(live), live.record
+        self._live, self._preparation.fresh_check = None, None if live.stopped.unconfirmed else check
+        self._has_all_logs = live.supervisor.logs.disk.is_idle
+        self.pending.harmless.update(host.name for host in live.supervisor.hosts if host.cut_off)
+        if live.verdict == "cancelled" and attempt.cause and attempt.cause.category == "unfinished":
+            attempt.cause = cause_of_trigger("cancelled")
+        self._go_on_after(attempt)
         if self.result.status == "running":
-            await leave_snapshot(answering, RunSnapshot(result=self.result, launch=None))
+            await leave_snapshot(live.answering, self.state)
 
-    def _may_still_run(self, attempt: Attempt) -> bool:
-        assert self._supervisor
-        is_cut_off = all(monitor.cut_off for monitor in self._supervisor.monitors)
-        return not is_cut_off and not entry.has_lease_ended(attempt, self._job)
+    # The moves between them
+
+    async def _attach(self) -> LiveAttempt:
+        live = LiveAttempt(self.host_pool, self._folder, self.recorder)
+        await live.supervisor.attach()
+        self._live = live
+        return live
+
+    def _begin_stopping(self, live: LiveAttempt, verdict: Verdict) -> None:
+        live.verdict = verdict
+        self.recorder.enter(Phase.STOPPING, verdict)
 
     def _fail_to_stop(self, attempt: Attempt) -> None:
         attempt.unconfirmed_hosts = attempt.hosts
-        self._failed_stop = Cause(
+        errors = ((host.name, self._session.pool.connection(host).last_error) for host in self.state.hosts)
+        self._failed_stop = cause = Cause(
             category="ssh",
             summary=f"The job wasn't stopped: we can't reach {fold_hosts(attempt.hosts)}.",
             fix="Run `prefect-horovod stop` once they answer, with any SSH options that it takes.",
             hosts=attempt.hosts,
+            evidence=[f"{name}: {error}" for name, error in errors if error][:20],
         )
-        self._emit("warning", f"{self._failed_stop.summary} {self._failed_stop.fix}", self._failed_stop)
+        self.recorder.emit("warning", f"{cause.summary} {cause.fix}", cause)
         self.recorder.keep_stop_request()
-        self.recorder.save()
-
-    def _succeed(self) -> None:
-        self.recorder.conclude("succeeded", None, Event(kind="finished", message="The job has finished."))
+        self.recorder.enter(Phase.RUNNING, "no host answers")
 
     def _finished_unseen(self) -> None:
         """The last launch had finished before its hosts were lost."""
-        attempt = [each for each in self.result.attempts if each.ranks][-1]
+        attempt = launched(self.result.attempts)[-1]
         del self.result.attempts[attempt.number :]
-        entry.mark_finished(attempt)
+        mark_finished(attempt)
         self._postmortem.judge_exit(attempt, read_all=False)
-        if attempt.cause:
-            self._after_failure(attempt)
-        else:
-            self._succeed()
+        self._go_on_after(attempt)
 
     def _unlaunched(self, failure: Failure) -> Attempt:
-        attempts, self._fresh_check = self.result.attempts, None
-        hosts = [host.name for host in self.host_pool.hosts]
+        attempts, self._preparation.fresh_check = self.result.attempts, None
         attempts.append(
             Attempt(
                 number=len(attempts) + 1,
-                hosts=hosts,
+                hosts=[host.name for host in self.host_pool.hosts],
+                launcher=choose_method(self._job, True, self.state.method),
                 cause=failure.cause,
                 started_at=now(),
                 ended_at=now(),
@@ -332,96 +319,94 @@ class Run:
         )
         return attempts[-1]
 
-    def _after_failure(self, attempt: Attempt) -> None:
+    def _go_on_after(self, attempt: Attempt) -> None:
         cause = attempt.cause
-        assert cause
-        self._decision = self._decide()
-        attempt.action, attempt.next_step = self._decision.action, self._decision.reason
+        if cause is None:
+            return self._succeed()
+        decision = self._preparation.decision = self._decide()
+        attempt.action, attempt.next_step = decision.action, decision.reason
         if cause.category == "unfinished" and attempt.action != "stop":
-            self._emit("notice", f"{cause.summary} {attempt.next_step}")
+            self.recorder.emit("notice", f"{cause.summary} {attempt.next_step}")
         elif cause.category != "cancelled":
             kind: EventKind = cause.category if cause.category in ("hang", "host_lost") else "failed"
-            self._emit(kind, f"Attempt {attempt.number} failed. {cause.summary} {attempt.next_step}", cause)
+            self.recorder.emit(
+                kind, f"Attempt {attempt.number} failed. {cause.summary} {attempt.next_step}", cause
+            )
         if attempt.action == "stop":
             self._give_up(cause)
         else:
-            self.recorder.save()
+            self.recorder.enter(Phase.PREPARING, decision.reason)
 
-    def _decide(self) -> Decision:
-        resumable, spares = self._resumer is not None, self.host_pool.has_spares
-        return decide(self.result.attempts, self._policy, resumable=resumable, spares=spares)
+    def _succeed(self) -> None:
+        self.recorder.conclude("succeeded", None, Event(kind="finished", message="The job has finished."))
 
     def _give_up(self, cause: Cause) -> None:
         if self.result.attempts:
             self.result.attempts[-1].action = "stop"
         cancelled = cause.category == "cancelled"
+        message = f"{cause.summary} {cause.fix}"
         event = Event(
             kind="cancelled" if cancelled else "gave_up",
-            message=f"{cause.summary} {cause.fix}",
+            message=message,
             hosts=cause.hosts,
             ranks=cause.ranks,
         )
         self.recorder.conclude("cancelled" if cancelled else "failed", cause, event)
 
-    def _deepest(self, problem: Cause) -> Cause:
-        """A host that we waited for in vain is still told by what it did to the last attempt."""
-        if self._decision is None or problem.category in ("timeout", "cancelled"):
-            return problem
-        last = self.result.attempts[-1]
-        last.next_step = f"Stopped: the hosts weren't fit in time, and there was no spare. {problem.summary}"
-        if self.pending.is_dangerous:  # The user must confirm that it has stopped, and `problem` says how.
-            return problem
-        return last.cause if last.cause and set(problem.hosts) & set(self._decision.hosts) else problem
+    def _decide(self) -> Decision:
+        resumable, spares = self._resumer is not None, self.host_pool.has_spares
+        return decide(self.result.attempts, self._policy, resumable=resumable, spares=spares)
 
-    def _seconds_left(self) -> float:
-        left, current = math.inf, since_last_stop(self.result.attempts)
-        if self._job.deadline:
-            left = self._job.deadline - ((now() - current[0].started_at).total_seconds() if current else 0)
-        if ends_at := self.host_pool.allocation.ends_at:
-            left = min(left, ends_at.timestamp() - time.time() - self._job.grace - _BEFORE_THE_SCHEDULER)
-        return max(0, left)
+    # Beside them
 
     async def _keep_record(self) -> NoReturn:
-        while not self._should_stop:
+        while not self._should_stop():
             await asyncio.sleep(0.9)
             self.recorder.look_at_folder()
             await asyncio.sleep(0.1)
-            if self._supervisor:
-                entry.refresh(self.result.attempts[-1], self._supervisor)
-            self.recorder.save_if_due()
+            if self._live:
+                refresh(self._live.record, self._live.supervisor)
+            self.recorder.publish_if_due()
         raise _AskedToStop
 
-    async def _hear_stop_by_key(self) -> NoReturn:
-        """Between attempts. During one, the hosts' news tells of it."""
-        while not await self.session.was_stopped_by_key(
-            [host_session.connection for host_session in self._hosts_up()]
-        ):
-            await asyncio.sleep(_ASK_HOSTS_EVERY_SECONDS)
-        await self.session.reclaim(
-            self._hosts_up()
-        )  # So that they are dismissed, and the stop holds only once.
-        raise Failure(_cause_of("cancelled"))
+    async def _leave_hosts(self) -> None:
+        is_stored = await self.recorder.flushed() and self._has_all_logs
+        # Whoever runs the job next must know of ranks that may still run, with or without our folder.
+        if self.pending.is_dangerous and self.result.status != "succeeded":
+            return await leave_snapshot(self._preparation.hosts_up(), self.state)
+        if self._folder:
+            await self._folder.release([launch_id(each.started_at) for each in self.result.attempts])
+        if is_stored:
+            await self._session.release_hosts()
 
-    def _hosts_up(self) -> list[HostSession]:
-        pending = set(self.pending)
-        return [
-            self.session.host(connection.host)
-            for connection in self.host_pool.connections_up()
-            if connection.name not in pending
-        ]
-
-    async def _on_stall(self, evidence: Evidence, is_hang: bool) -> None:
-        diagnosis = await diagnose_safely(evidence, self._job.signs)
-        self.result.attempts[-1].stacks = diagnosis.stacks
-        opening = (
-            "The job hangs, and warn_only leaves it running." if is_hang else "The job is unusually quiet."
-        )
-        self._emit("hang" if is_hang else "slow", f"{opening} {diagnosis.cause.summary}", diagnosis.cause)
-
-    def _emit(self, kind: EventKind, message: str, cause: Cause | None = None) -> None:
-        hosts, ranks = (cause.hosts, cause.ranks) if cause else ([], [])
-        self.recorder.event(Event(kind=kind, message=message, hosts=hosts, ranks=ranks))
+    def _should_stop(self) -> bool:
+        return self._is_asked_to_stop or self.recorder.is_asked_to_stop
 
 
-def _cause_of(trigger: Trigger) -> Cause:
-    return diagnose(Evidence(trigger=trigger))
+def open_run(
+    allocation: Allocation,
+    job: Job,
+    folder: RunFolder,
+    key: str,
+    *,
+    may_exist: bool = False,
+    label: str | None = None,
+    policy: Policy | None = None,
+    checks: Checks | None = None,
+    observer: Observer | None = None,
+    quarantine: Quarantine | None = None,
+    has_secrets: bool = True,
+) -> Run:
+    """Become the launcher of the run in `folder`, or of a new one. No host is asked yet. Raises BadInput.
+
+    `may_exist` says that hosts may know the `key` though the folder doesn't. `label` names the job to others
+    who want its hosts. `checks` are those between attempts. Without its secrets, a job can only be stopped.
+    """
+    parse_options(job.mpirun_options)
+    recorder = RunRecorder(folder, key, allocation, job, observer)
+    label = label or f"the run in {folder.path}"
+    session = JobSession(
+        ConnectionPool(allocation.ssh), job, recorder.result.key, label, allocation.ends_at, has_secrets
+    )
+    host_pool = HostPool(session, allocation, checks, quarantine or QuarantineFolder(), recorder.event)
+    return Run(recorder, host_pool, policy or Policy(), may_exist)

@@ -6,19 +6,22 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import NoReturn
 
-from prefect_horovod.agent.server.checkpoints import STALE_AFTER
+from prefect_horovod.agent.protocol import KillAll
+from prefect_horovod.agent.runtime.marker import STALE_AFTER_SECONDS
 from prefect_horovod.model.cause import Cause
 from prefect_horovod.model.events import Event, now
 from prefect_horovod.model.host import Host
-from prefect_horovod.model.result import Attempt, Unstopped
+from prefect_horovod.model.result import Attempt, Unstopped, launched
 from prefect_horovod.remote.connection import AgentConnection
 from prefect_horovod.remote.session import JobSession, is_cut_off
 from prefect_horovod.ssh.errors import RemoteError
 
-_SWEEP_EVERY, _SWEEP_TIMEOUT = 1, 20
+_SWEEP_EVERY_SECONDS, _SWEEP_TIMEOUT = 1, 20
 
 
 class PendingCleanup:
+    """Ends what is left on them once they answer, and says whether it could still do harm."""
+
     def __init__(
         self, session: JobSession, attempts: Callable[[], Sequence[Attempt]], emit: Callable[[Event], None]
     ) -> None:
@@ -47,20 +50,22 @@ class PendingCleanup:
     async def dangers(self, witnesses: Sequence[AgentConnection], folder_quiet_for: float) -> list[Cause]:
         """Old ranks that may still run, and write to the checkpoints that new ones would."""
         for each in self._in_doubt():
-            is_quiet = each.marks_folder and folder_quiet_for >= STALE_AFTER
+            is_quiet = each.marks_folder and folder_quiet_for >= STALE_AFTER_SECONDS
             if is_quiet or await is_cut_off(each.address, witnesses):
                 self.harmless.add(each.host.name)
-        return [_danger(each) for each in self._in_doubt()]
+        return [
+            _danger(each, self._session.pool.connection(each.host).last_error) for each in self._in_doubt()
+        ]
 
     async def keep_sweeping(self) -> NoReturn:
         while True:
-            await asyncio.gather(asyncio.sleep(_SWEEP_EVERY), self.sweep())
+            await asyncio.gather(asyncio.sleep(_SWEEP_EVERY_SECONDS), self.sweep())
 
     async def sweep(self) -> None:
         await asyncio.gather(*map(self._sweep, self._left()))
 
     def _last_launched(self) -> list[Attempt]:
-        return [attempt for attempt in self._attempts() if attempt.ranks][-1:]
+        return launched(self._attempts())[-1:]
 
     def _in_doubt(self) -> list[Unstopped]:
         """Those of earlier attempts were found harmless before the last was launched."""
@@ -80,22 +85,22 @@ class PendingCleanup:
         return left
 
     async def _sweep(self, unstopped: Unstopped) -> None:
-        host_session = self._session.host(unstopped.host)
-        host_session.forget_claim()
+        host = self._session.host(unstopped.host)
+        host.forget_claim()
         with suppress(RemoteError):
-            if await host_session.call_within(_SWEEP_TIMEOUT, "stop.the_rest"):
-                self.harmless.add(host_session.name)
+            if await host.call_within(_SWEEP_TIMEOUT, KillAll(key=host.key)):
+                self.harmless.add(host.name)
                 return
-            await self._session.release_hosts([host_session])
-            self.harmless.discard(host_session.name)
+            await self._session.release_hosts([host])
+            self.harmless.discard(host.name)
             for attempt in self._attempts():
                 if attempt.unstopped:
                     attempt.unstopped = [each for each in attempt.unstopped if each is not unstopped]
-            message = f"{host_session.name} answers again, and nothing of the old attempt runs there."
-            self._emit(Event(kind="notice", message=message, hosts=[host_session.name]))
+            message = f"{host.name} answers again, and nothing of the old attempt runs there."
+            self._emit(Event(kind="notice", message=message, hosts=[host.name]))
 
 
-def _danger(unstopped: Unstopped) -> Cause:
+def _danger(unstopped: Unstopped, last_error: str | None) -> Cause:
     name = unstopped.host.name
     return Cause(
         category="ssh",
@@ -103,4 +108,5 @@ def _danger(unstopped: Unstopped) -> Cause:
         fix=f"Make sure that nothing of the job runs on {name}: start its sshd or its container again, or "
         f"power it off. Else a launch waits for its lease to end, at {unstopped.lease_ends:%H:%M} UTC.",
         hosts=[name],
+        evidence=[f"{name}: {last_error}"] if last_error else [],
     )

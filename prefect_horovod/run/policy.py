@@ -61,6 +61,8 @@ class Policy(Settings):
 
 @dataclass(frozen=True)
 class Decision:
+    """The next step after a failure."""
+
     action: Action
     reason: str
     hosts: tuple[str, ...] = ()

@@ -1,25 +1,22 @@
 """What follows the stop of an attempt: finding out how it went, and completing its entry in the record."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from prefect_horovod.checkpoints.resume import Resumer
 from prefect_horovod.model.cause import Cause
-from prefect_horovod.model.events import Event
 from prefect_horovod.model.evidence import Evidence
 from prefect_horovod.model.folding import fold_hosts
-from prefect_horovod.model.job import Job
-from prefect_horovod.model.result import Attempt
+from prefect_horovod.model.job import Job, Progress
+from prefect_horovod.model.result import Attempt, launched
 from prefect_horovod.preflight import Report
-from prefect_horovod.remote.session import HostSession
-from prefect_horovod.run import attempt as entry
-from prefect_horovod.run import completion
-from prefect_horovod.run.diagnosis import Diagnosis, diagnose_safely
+from prefect_horovod.run.attempt import LiveAttempt
+from prefect_horovod.run.attempt_record import finish, may_have_finished, refresh
+from prefect_horovod.run.diagnosis import Diagnosis, LoadFailure, diagnose_safely
 from prefect_horovod.run.host_pool import HostPool
-from prefect_horovod.run.load_failures import judge_load
 from prefect_horovod.run.policy import Policy, followed_the_rank
 from prefect_horovod.run.recorder import RunRecorder
-from prefect_horovod.supervise.checkpoint_monitor import CheckpointMonitor
-from prefect_horovod.supervise.supervisor import Ending, Supervisor
+from prefect_horovod.supervise.supervisor import StopResult, Supervisor
 
 # The ranks were well, so the hosts needn't be looked at.
 _NO_FAULT_OF_THE_HOSTS = ("cancelled", "deadline", "lease_ended", "forgotten", "inner_launcher")
@@ -27,40 +24,36 @@ _NO_FAULT_OF_THE_HOSTS = ("cancelled", "deadline", "lease_ended", "forgotten", "
 
 @dataclass
 class Postmortem:
+    """One run's."""
+
     job: Job
     policy: Policy
     recorder: RunRecorder
     host_pool: HostPool
     resumer: Resumer | None
 
-    async def complete(
-        self, supervisor: Supervisor, ending: Ending, known: Cause | None, watch: CheckpointMonitor | None
-    ) -> Report | None:
-        """Fill in the last attempt, with its cause. Gives the check of the hosts, if one was made."""
-        attempts, attempt = self.recorder.result.attempts, self.recorder.result.attempts[-1]
-        host_sessions = [
-            monitor.host_session for monitor in supervisor.monitors if monitor.name not in ending.unconfirmed
-        ]
-        entry.refresh(attempt, supervisor)
+    async def complete(self, live: LiveAttempt) -> Report | None:
+        """Fill in the attempt, with its cause. Gives the check of the hosts, if one was made."""
+        attempts, attempt = self.recorder.result.attempts, live.record
+        supervisor, stopped, hosts = live.supervisor, live.stopped, live.answering
+        refresh(attempt, supervisor)
         if self.resumer:
             plan = supervisor.launch.plan
-            attempt.saved_step, is_finished = await self.resumer.look_afterwards(
-                host_sessions, plan, attempts
-            )
-            if is_finished and not (ending.evidence and ending.evidence.trigger == "inner_launcher"):
-                ending = Ending(None, ending.unconfirmed)
-        if watch and host_sessions:
-            await watch.look_once_more(host_sessions[0])
+            attempt.saved_step, is_finished = await self.resumer.look_afterwards(hosts, plan, attempts)
+            if is_finished and not (stopped.evidence and stopped.evidence.trigger == "inner_launcher"):
+                stopped = StopResult(None, stopped.unconfirmed)
+        if live.checkpoint_monitor and hosts:
+            await live.checkpoint_monitor.look_once_more(hosts[0])
         check, diagnosis = None, None
-        if evidence := ending.evidence:
+        if evidence := stopped.evidence:
             if evidence.trigger not in _NO_FAULT_OF_THE_HOSTS:
-                check = await self.host_pool.check(without=ending.unconfirmed)
-            diagnosis = await self._diagnose(supervisor, evidence, check, known, host_sessions)
+                check = await self.host_pool.check(without=stopped.unconfirmed)
+            diagnosis = await self._diagnose(live, evidence, check)
         # Nothing is awaited from here on, so a cancel finds the attempt either open or whole.
-        entry.finish(attempt, supervisor, ending, diagnosis, self.job)
+        finish(attempt, supervisor, stopped, diagnosis, self.job)
         if diagnosis:
             attempt.cause = diagnosis.cause
-            attempt.may_have_finished = entry.may_have_finished(supervisor, ending, self.resumer is not None)
+            attempt.may_have_finished = may_have_finished(supervisor, stopped, self.resumer is not None)
         else:
             self._warn_of_missing_logs(supervisor)
             self.judge_exit(attempt, _has_read_all(supervisor))
@@ -69,38 +62,29 @@ class Postmortem:
     def judge_exit(self, attempt: Attempt, read_all: bool) -> None:
         """Its ranks have all exited with 0. Short of its last step, that is a cause or a warning."""
         progress, result = self.job.progress, self.recorder.result
-        launched = [each for each in result.attempts if each.ranks]
-        step = completion.short_at(launched, progress, read_all)
+        step = short_at(launched(result.attempts), progress, read_all)
         if step is None or not progress or not progress.total_steps:
             return
         if progress.until_done:
-            attempt.cause = completion.unfinished(step, progress.total_steps)
+            attempt.cause = unfinished(step, progress.total_steps)
         else:
             result.stopped_short_at = step
             advice = "It may have stopped early on purpose. With --until-done we would resume it."
-            self._warn(f"{completion.in_words(step, progress.total_steps)} {advice}")
+            self.recorder.emit("warning", f"{in_words(step, progress.total_steps)} {advice}")
 
-    async def _diagnose(
-        self,
-        supervisor: Supervisor,
-        evidence: Evidence,
-        check: Report | None,
-        known: Cause | None,
-        host_sessions: list[HostSession],
-    ) -> Diagnosis:
-        attempts, attempt = self.recorder.result.attempts, self.recorder.result.attempts[-1]
+    async def _diagnose(self, live: LiveAttempt, evidence: Evidence, check: Report | None) -> Diagnosis:
+        attempts, attempt = self.recorder.result.attempts, live.record
         evidence.resumed_from = attempt.resumed_from
         for host in evidence.hosts:
             host.findings = [each for each in check.findings if host.name in each.hosts] if check else []
         self.recorder.write_evidence(attempt.number, evidence)
-        diagnosis = await diagnose_safely(evidence, self.job.signs, known)
+        diagnosis = await diagnose_safely(evidence, self.job.signs, live.known_cause)
         if self.resumer:
-            plan, folder = supervisor.launch.plan, self.resumer.folder
-            diagnosis.cause = await judge_load(
-                folder, host_sessions, plan, attempts, diagnosis.cause, self.job.signs
-            )
+            plan, hosts = live.supervisor.launch.plan, live.answering
+            load = LoadFailure(self.resumer.folder, hosts, plan, attempts, self.job.signs)
+            diagnosis.cause = await load.judge(diagnosis.cause)
             if attempt.checkpoint_fault == "damaged":
-                attempt.saved_step, _ = await self.resumer.look_afterwards(host_sessions, plan, attempts)
+                attempt.saved_step, _ = await self.resumer.look_afterwards(hosts, plan, attempts)
         judged = [*attempts[:-1], attempt.model_copy(update={"cause": diagnosis.cause})]
         # A fault that goes with the rank from host to host would take one spare after another.
         if self.policy.quarantine_for and not followed_the_rank(judged):
@@ -110,20 +94,50 @@ class Postmortem:
         return diagnosis
 
     def _warn_of_missing_logs(self, supervisor: Supervisor) -> None:
-        if names := [monitor.name for monitor in supervisor.monitors if not monitor.is_drained]:
-            self._warn(
-                f"Every rank has exited with 0, but we lack the end of the logs from {fold_hosts(names)}."
+        if names := [host.name for host in supervisor.hosts if not host.is_drained]:
+            self.recorder.emit(
+                "warning",
+                f"Every rank has exited with 0, but we lack the end of the logs from {fold_hosts(names)}.",
             )
-
-    def _warn(self, message: str) -> None:
-        self.recorder.event(Event(kind="warning", message=message))
 
 
 def _has_read_all(supervisor: Supervisor) -> bool:
     """Of the output that has the steps in it. Ranks go in step, so one host's will do."""
     tracker = supervisor.tracker
-    drained = [monitor.name for monitor in supervisor.monitors if monitor.is_drained]
-    is_whole = len(drained) == len(supervisor.monitors) or any(
+    drained = [host.name for host in supervisor.hosts if host.is_drained]
+    is_whole = len(drained) == len(supervisor.hosts) or any(
         name in tracker.hosts_with_steps for name in drained
     )
     return is_whole and not tracker.has_unread_steps
+
+
+def short_at(attempts: Sequence[Attempt], progress: Progress | None, read_all: bool) -> int | None:
+    """The step that the last attempt reached, if it can't have been `total_steps`.
+
+    `read_all` says that we have read all that it logged. Where we can't tell, only `until_done` doubts it.
+    """
+    if not progress or not progress.total_steps:
+        return None
+    last = attempts[-1]
+    logged = [attempt for attempt in attempts if attempt.first_step is not None]
+    if not (progress.until_done or (logged and read_all)):
+        return None
+    start = last.resumed_from or 0
+    highest = max(start, last.highest_step or last.last_step or 0)
+    # It may have gone on to just before the next step that it would have logged.
+    strides = [attempt.stride for attempt in attempts if attempt.stride]
+    stride = max(strides or [(each.first_step or 0) - (each.resumed_from or 0) for each in logged] or [1])
+    # Steps that count from 0 end one short of their number.
+    from_scratch = [attempt.first_step for attempt in logged if attempt.resumed_from is None]
+    from_zero = not from_scratch or 0 in from_scratch
+    furthest = max(highest + max(1, stride) - 1, last.saved_step or 0) + from_zero
+    return max(highest, last.saved_step or 0) if furthest < progress.total_steps else None
+
+
+def in_words(step: int, total: int) -> str:
+    return f"The job exited with status 0 at step {step:,} of {total:,}."
+
+
+def unfinished(step: int, total: int) -> Cause:
+    fix = "Find why the script stops there, and have it save first. Check --total-steps and --progress too."
+    return Cause(category="unfinished", summary=in_words(step, total), fix=fix)

@@ -10,10 +10,13 @@ from pydantic import ValidationError
 from prefect_horovod.model.base import Record
 from prefect_horovod.model.cause import Category, Cause
 from prefect_horovod.model.events import now
+from prefect_horovod.model.log import ignoring
 from prefect_horovod.model.run_folder import home
 
 
 class Quarantined(Record):
+    """One machine's record."""
+
     format: int = 1
     identity: str
     """The machine's own. Its address may pass to a healthy one."""
@@ -37,7 +40,7 @@ class Quarantined(Record):
 
 
 class Quarantine(Protocol):
-    """One record a machine, so that two runs never overwrite each other's. The calls may block."""
+    """A store with one record a machine, so that two runs never overwrite each other's. It may block."""
 
     def records(self) -> list[Quarantined]: ...
 
@@ -47,13 +50,15 @@ class Quarantine(Protocol):
 
 
 class QuarantineFolder:
+    """A `Quarantine` in a folder of the launcher's."""
+
     def __init__(self, path: Path | None = None) -> None:
         self._path = path or home() / "quarantine"
 
     def records(self) -> list[Quarantined]:
         found = []
         for file in sorted(self._path.glob("*.json")):
-            with suppress(FileNotFoundError, ValidationError):
+            with suppress(FileNotFoundError), ignoring(ValidationError, f"read {file}"):
                 found.append(Quarantined.model_validate_json(file.read_bytes()))
         return found
 

@@ -39,10 +39,10 @@ class Leader:
     log: Log
     stop: asyncio.Event
 
-    async def lead(self, door: SshAccess | None, wait: float) -> Verdict:
-        """Without a `door`, this container is the only one."""
-        workers = Workers(self.hosts, door, self.stop) if door else None
-        work = asyncio.create_task(self._work(door.ssh if door else SSHSettings(), workers, wait))
+    async def lead(self, access: SshAccess | None, wait: float) -> Verdict:
+        """Without a `access`, this container is the only one."""
+        workers = Workers(self.hosts, access, self.stop) if access else None
+        work = asyncio.create_task(self._work(access.ssh if access else SSHSettings(), workers, wait))
         stopper = asyncio.create_task(self._stop_when_told(work))
         await asyncio.wait([work])
         stopper.cancel()
@@ -63,7 +63,7 @@ class Leader:
         name = os.environ.get("TRAINING_JOB_NAME", "local")
         key = hashlib.sha256(f"{name} {self.container.name}".encode()).hexdigest()[:12]
         self.log(logging.INFO, "All containers are ready.")
-        with LogObserver(self.log) as narrator:
+        with LogObserver(self.log) as observer:
             await run_job(
                 Allocation(hosts=self.hosts, ssh=ssh),
                 self.job,
@@ -72,7 +72,7 @@ class Leader:
                 label=f"the SageMaker job {name}",
                 policy=self.policy,
                 checks=self.checks,
-                observer=narrator,
+                observer=observer,
             )
 
     async def _stop_when_told(self, work: asyncio.Task[None]) -> None:

@@ -9,8 +9,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from prefect_horovod.agent.runtime.masking import mask
-from prefect_horovod.agent.runtime.secret_names import secret_values
+from prefect_horovod.agent.runtime.masking import mask, secret_values
 from prefect_horovod.hosts.commands import run_command
 from prefect_horovod.model.cause import Cause
 from prefect_horovod.model.concurrency import in_thread

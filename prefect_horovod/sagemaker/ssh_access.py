@@ -17,9 +17,9 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from prefect_horovod.agent.errors import AgentError
-from prefect_horovod.agent.runtime.processes import read_bytes
-from prefect_horovod.agent.runtime.state import private_folder
+from prefect_horovod.agent.protocol import AgentError
+from prefect_horovod.agent.runtime.files import read_bytes
+from prefect_horovod.agent.server.jobs import private_folder
 from prefect_horovod.agent.server.sagemaker import BEAT
 from prefect_horovod.hosts.commands import run_command
 from prefect_horovod.model.cause import Cause

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from prefect_horovod.agent.runtime.processes import read_bytes
+from prefect_horovod.agent.runtime.files import read_bytes
 from prefect_horovod.agent.server.sagemaker import BEAT, HUNG_UP, STOPPING, VERDICT
 from prefect_horovod.model.cause import Cause
 from prefect_horovod.model.errors import Failure
@@ -16,10 +16,10 @@ SECURITY_GROUP_FIX = (
     "traffic from and to that same group."
 )
 
-_POLL = 0.1
+_POLL_SECONDS = 0.1
 # A hang-up has crossed the network, so a leader that lives is back within a second or two.
-_AFTER_HANG_UP = 10
-_FOR_THE_GOODBYE = 1
+_HANG_UP_TIMEOUT = 10
+_GOODBYE_TIMEOUT = 1
 
 
 async def follow(folder: Path, leader: str, stop: asyncio.Event, wait: float, silence: float) -> Verdict:
@@ -34,14 +34,14 @@ async def follow(folder: Path, leader: str, stop: asyncio.Event, wait: float, si
             # Ending now would kill this container's ranks before they have saved.
             with suppress(OSError):
                 (folder / STOPPING).touch()
-        limit = wait if not beat else min(silence, _AFTER_HANG_UP) if beat == HUNG_UP else silence
+        limit = wait if not beat else min(silence, _HANG_UP_TIMEOUT) if beat == HUNG_UP else silence
         if time.monotonic() - heard > limit:
             raise Failure(_leader_lost(leader, limit) if beat else _leader_never_came(leader, limit))
-        await asyncio.sleep(_POLL)
+        await asyncio.sleep(_POLL_SECONDS)
     # The leader would try again if its connection ended before the agent's answer.
-    leave = time.monotonic() + _FOR_THE_GOODBYE
+    leave = time.monotonic() + _GOODBYE_TIMEOUT
     while _beat(folder) != HUNG_UP and time.monotonic() < leave:
-        await asyncio.sleep(_POLL)
+        await asyncio.sleep(_POLL_SECONDS)
     return Verdict.model_validate_json(verdict)
 
 

@@ -6,29 +6,30 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from prefect_horovod.agent.protocol import TellEntryPoint
 from prefect_horovod.model.cause import Cause
 from prefect_horovod.model.errors import Failure
 from prefect_horovod.model.folding import fold_hosts
 from prefect_horovod.model.host import Host
 from prefect_horovod.remote.connection import AgentConnection
-from prefect_horovod.remote.failures import causes_of
+from prefect_horovod.remote.errors import causes_of
 from prefect_horovod.remote.pool import ConnectionPool
 from prefect_horovod.sagemaker.ssh_access import SHARED_KEY_FIX, SshAccess
 from prefect_horovod.sagemaker.verdict import Verdict
 from prefect_horovod.sagemaker.worker import SECURITY_GROUP_FIX
 from prefect_horovod.ssh.errors import RemoteError
 
-_BEAT_EVERY = 0.5
+_BEAT_EVERY_SECONDS = 0.5
 _TELL_TIMEOUT, _GOODBYE_TIMEOUT = 10, 5
-_FIRST_NOTICE, _NOTICE_EVERY = 15, 120
+_FIRST_NOTICE_SECONDS, _NOTICE_EVERY_SECONDS = 15, 120
 
 
 class Workers:
     """The leader is one of them, since its ranks too start through its sshd."""
 
-    def __init__(self, hosts: Sequence[Host], door: SshAccess, stop: asyncio.Event) -> None:
-        self._door, self._stop = door, stop
-        self._pool = ConnectionPool(door.ssh)
+    def __init__(self, hosts: Sequence[Host], access: SshAccess, stop: asyncio.Event) -> None:
+        self._access, self._stop = access, stop
+        self._pool = ConnectionPool(access.ssh)
         self._awaited: dict[str, RemoteError | None] = dict.fromkeys(host.name for host in hosts)
         self._verdict: Verdict | None = None
         self._ended = asyncio.Event()
@@ -38,7 +39,7 @@ class Workers:
 
     async def wait_until_ready(self, seconds: float, log: Callable[[int, str], None]) -> None:
         """Containers start minutes apart, as their data arrives. Raises Failure."""
-        began, notice = time.monotonic(), _FIRST_NOTICE
+        began, notice = time.monotonic(), _FIRST_NOTICE_SECONDS
         while self._awaited:
             for line in self._lines.values():
                 if line.done():
@@ -51,7 +52,7 @@ class Workers:
             if waited > seconds:
                 raise Failure(self._absence(errors, waited))
             if waited > notice:
-                notice += _NOTICE_EVERY
+                notice += _NOTICE_EVERY_SECONDS
                 absence = self._absence(errors, waited)
                 log(logging.WARNING, f"{absence.summary} {absence.fix} Waiting up to {seconds:g} s in all.")
             await asyncio.sleep(0.05)
@@ -70,11 +71,9 @@ class Workers:
         while True:
             try:
                 await connection.connect()
-                verdict = self._verdict and self._verdict.model_dump()
-                folder = str(self._door.folder)
-                if await connection.call(
-                    "sagemaker.tell", deadline=_TELL_TIMEOUT, folder=folder, verdict=verdict
-                ):
+                verdict = self._verdict.model_dump_json() if self._verdict else None
+                request = TellEntryPoint(folder=str(self._access.folder), verdict=verdict)
+                if await connection.call(request, _TELL_TIMEOUT):
                     self._stop.set()
                 self._awaited.pop(connection.name, None)
                 if verdict:
@@ -82,9 +81,10 @@ class Workers:
             except RemoteError as error:
                 if connection.name in self._awaited:
                     self._awaited[connection.name] = error
-                await asyncio.sleep(_BEAT_EVERY)
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._ended.wait(), _BEAT_EVERY)
+                await asyncio.sleep(_BEAT_EVERY_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_BEAT_EVERY_SECONDS):
+                    await self._ended.wait()
 
     def _absence(self, errors: dict[str, RemoteError], waited: float) -> Cause:
         hosts = list(self._awaited)

@@ -7,13 +7,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from pydantic import ValidationError
-
-from prefect_horovod.checkpoints import lookalikes
-from prefect_horovod.checkpoints.folder import CheckpointFolder, Listing
-from prefect_horovod.checkpoints.layout import top_pattern
+from prefect_horovod.agent.protocol import Listing
+from prefect_horovod.checkpoints.folder import CheckpointFolder
+from prefect_horovod.checkpoints.layout import looks_like_a_checkpoint, top_pattern, unmatched
 from prefect_horovod.model.events import Event
-from prefect_horovod.model.job import Job
 from prefect_horovod.remote.session import HostSession
 from prefect_horovod.ssh.errors import RemoteError
 from prefect_horovod.supervise.supervisor import Supervisor
@@ -23,14 +20,17 @@ _LAST_LOOK_TIMEOUT = 3
 
 
 class CheckpointMonitor:
+    """It looks through one host that is in touch, often at first and then ever less."""
+
     def __init__(
-        self, folder: CheckpointFolder, supervisor: Supervisor, job: Job, emit: Callable[[Event], None]
+        self, folder: CheckpointFolder, supervisor: Supervisor, emit: Callable[[Event], None]
     ) -> None:
         self._folder, self._supervisor, self._emit = folder, supervisor, emit
-        limits = [limit / 4 for limit in (job.start_timeout, job.hang_timeout) if limit]
+        limits = [limit / 4 for limit in (supervisor.job.start_timeout, supervisor.job.hang_timeout) if limit]
         self._longest_pause = min([_LONGEST_PAUSE_SECONDS, *limits])
         self._checkpoint = re.compile(top_pattern(folder.settings))
         self._last: Listing | None = None
+        self._unmatched: list[str] = []
         self._changes = 0
         self._has_warned = False
 
@@ -38,25 +38,27 @@ class CheckpointMonitor:
         began = time.monotonic()
         while True:
             now = time.monotonic()
-            for monitor in [monitor for monitor in self._supervisor.monitors if monitor.is_in_touch(now)][:1]:
-                with suppress(RemoteError, ValidationError):
-                    self._take(await self._folder.contents(monitor.host_session), monitor.name)
+            for host in [host for host in self._supervisor.hosts if host.is_in_touch(now)][:1]:
+                with suppress(RemoteError):
+                    self._take(await self._folder.contents(host.session), host.name)
             await asyncio.sleep(min(self._longest_pause, _SHORTEST_PAUSE_SECONDS + (now - began) / 10))
 
-    async def look_once_more(self, host_session: HostSession) -> None:
+    async def look_once_more(self, host: HostSession) -> None:
         """At the end, since a short attempt may have ended between two looks."""
-        with suppress(RemoteError, ValidationError):
-            self._warn_of_unmatched(await self._folder.contents(host_session, _LAST_LOOK_TIMEOUT))
+        with suppress(RemoteError):
+            contents = await self._folder.contents(host, _LAST_LOOK_TIMEOUT)
+            self._warn_of(self._find_unmatched(contents), contents)
 
     def _take(self, contents: Listing, host: str) -> None:
         last, self._last = self._last, contents
+        had_unmatched, self._unmatched = bool(self._unmatched), self._find_unmatched(contents)
         if last is None:
             return
         changed = (path for path, found in contents.files.items() if last.files.get(path) != found)
-        if contents.count > last.count or any(map(lookalikes.looks_like_a_checkpoint, changed)):
+        if contents.count > last.count or any(map(looks_like_a_checkpoint, changed)):
             self._count_as_progress(host, any(map(self._matches, contents.files.keys() - last.files.keys())))
-        if self._unmatched(last):  # Twice, since a script may save under one name and then give it another.
-            self._warn_of_unmatched(contents)
+        if had_unmatched:  # Twice, since a script may save under one name and then give it another.
+            self._warn_of(self._unmatched, contents)
 
     def _count_as_progress(self, host: str, is_checkpoint: bool) -> None:
         tracker, now = self._supervisor.tracker, time.monotonic()
@@ -67,21 +69,21 @@ class CheckpointMonitor:
         else:
             tracker.mark(host, None, now)
 
-    def _warn_of_unmatched(self, contents: Listing) -> None:
-        if (unmatched := self._unmatched(contents)) and not self._has_warned:
+    def _warn_of(self, names: list[str], contents: Listing) -> None:
+        if names and not self._has_warned:
             self._has_warned = True
             message = (
-                f"{contents.root} has gained files such as {unmatched[-1]}, but none matches the checkpoint "
+                f"{contents.root} has gained files such as {names[-1]}, but none matches the checkpoint "
                 f"pattern {self._folder.settings.pattern!r}. After a failure we would have to stop."
             )
             self._emit(Event(kind="warning", message=message))
 
-    def _unmatched(self, contents: Listing) -> list[str]:
+    def _find_unmatched(self, contents: Listing) -> list[str]:
         since = contents.marker.since if contents.marker else None
         if since is None or any(map(self._matches, contents.files)):
             return []
         gained = (path for path, (_, written) in contents.files.items() if written / 1e9 > since)
-        return lookalikes.unmatched(self._folder.settings, gained)
+        return unmatched(self._folder.settings, gained)
 
     def _matches(self, path: str) -> bool:
         return bool(self._checkpoint.fullmatch(path.split("/")[0]))

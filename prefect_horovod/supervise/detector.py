@@ -1,4 +1,4 @@
-"""Decides, from what the hosts have said, whether an attempt is over."""
+"""Decides, from what the hosts have said and from the job's silence, whether an attempt is over."""
 
 import re
 from collections.abc import Sequence
@@ -6,132 +6,130 @@ from typing import Literal, get_args
 
 from prefect_horovod.model.evidence import Trigger
 from prefect_horovod.model.job import Job
-from prefect_horovod.supervise.host_monitor import HostMonitor
+from prefect_horovod.supervise.host_monitor import AttemptContext, HostMonitor
 from prefect_horovod.supervise.progress import ProgressTracker
 
 Verdict = Trigger | Literal["finished"]
 
 # Hosts report a little apart, so these signs must last this long before they count.
-_PAUSE_SPREAD = 0.4
-_CLEAN_EXIT_SPREAD = 3
+_PAUSE_SPREAD_SECONDS = 0.4
+_CLEAN_EXIT_SPREAD_SECONDS = 3
 # An error in the script strikes all ranks, a moment apart. The first of them isn't to blame.
-_START_UP_SPREAD = 1
+_START_UP_SPREAD_SECONDS = 1
+QUIET_START_SECONDS = 20 * 60
+QUIET_SPELL_SECONDS = 10 * 60
+_HANG_GAPS = 3
+_SLOW_GAPS, _LEAST_SLOW_SECONDS, _MOMENTS_FOR_A_RHYTHM = 5, 10, 10
+_LONG_UNMATCHED_SECONDS = 120
+_LIKE_A_STEP = re.compile(r"(?:step|iter|loss)\w*\W{1,3}\d", re.IGNORECASE)
 
 
 class FailureDetector:
-    def __init__(self, monitors: Sequence[HostMonitor], job: Job, tracker: ProgressTracker) -> None:
-        self._hosts, self._job, self._tracker = monitors, job, tracker
+    """One attempt's. Each `from_` method gives a verdict, or None if its kind of evidence doesn't."""
+
+    def __init__(self, context: AttemptContext, hosts: Sequence[HostMonitor]) -> None:
+        self._hosts, self._job, self._tracker = hosts, context.job, context.tracker
+        self._ranks_need_leader = context.method.ranks_need_it
         self._since: dict[str, float] = {}
 
     def is_finished(self, now: float) -> bool:
-        """Whether every rank has exited with 0 by itself. For those that we can't see, mpirun can tell."""
+        """Whether every rank has exited with 0 by itself. Of those that we can't see, the leader tells."""
         first = self._hosts[0]
-        vouched = first.is_finished and first.report.has_finished(first.report.states.get("mpirun"))
+        vouched = first.is_finished and first.report.has_finished(first.report.leader)
         return all(
-            monitor.is_finished
-            or (vouched and self._is_unseen(monitor, now) and not self._has_ended_badly(monitor))
-            for monitor in self._hosts
+            host.is_finished or (vouched and self._is_unseen(host, now) and not self._has_ended_badly(host))
+            for host in self._hosts
         )
 
     def from_processes(self, now: float) -> Verdict | None:
-        """Hard evidence, which doesn't wait for a timeout."""
+        """By how processes have ended or stand. That is hard evidence, so it waits for no limit."""
         ranks = [
-            (monitor.report, monitor.report.rank(rank))
-            for monitor in self._hosts
-            for rank in monitor.host.ranks
+            (host.report, host.report.ranks.get(rank)) for host in self._hosts for rank in host.plan.ranks
         ]
         if any(state and state.inner_launcher for _, state in ranks):
             return "inner_launcher"
-        unfinished = [monitor for monitor in self._hosts if not monitor.is_finished]
+        unfinished = [host for host in self._hosts if not host.is_finished]
         if self.is_finished(now):
-            return (
-                None if any(self._may_yet_send_logs(monitor, now) for monitor in unfinished) else "finished"
-            )
-        if any("cancelled" in (monitor.report.ending, monitor.report.stopped_for) for monitor in self._hosts):
+            return None if any(self._may_yet_send_logs(host, now) for host in unfinished) else "finished"
+        if any("cancelled" in (host.report.ending, host.report.stopped_for) for host in self._hosts):
             return "cancelled"
         failed = [state for report, state in ranks if state and report.has_failed(state)]
-        if not failed and any(monitor.report.ending for monitor in self._hosts):
+        if not failed and any(host.report.ending for host in self._hosts):
             return "lease_ended"
-        if any(monitor.report.restarted for monitor in unfinished) and self._has_heard_mpirun(now):
+        if any(host.report.restarted for host in unfinished) and self._has_heard_leader(now):
             return "host_lost"
         running = [state for _, state in ranks if not (state and state.is_over)]
         if failed:
             may_spread = running and not self._tracker.trained and all(state.exit_code for state in failed)
-            waited = self._has_lasted("failed", True, _START_UP_SPREAD, now)
+            waited = self._has_lasted("failed", True, _START_UP_SPREAD_SECONDS, now)
             return "rank_failed" if waited or not may_spread else None
-        if stopping := [
-            monitor.report.stopped_for for monitor in self._hosts if monitor.report.stopping is not None
-        ]:
+        if stopping := [host.report.stopped_for for host in self._hosts if host.report.stopping is not None]:
             # The last launcher had begun to stop it.
             return next((each for each in get_args(Trigger) if each in stopping), "no_progress")
-        forgotten = all(monitor.report.forgotten for monitor in unfinished)
-        if self._has_lasted("forgotten", forgotten, _CLEAN_EXIT_SPREAD, now):
+        forgotten = all(host.report.forgotten for host in unfinished)
+        if self._has_lasted("forgotten", forgotten, _CLEAN_EXIT_SPREAD_SECONDS, now):
             return "forgotten"
         # A scheduler that suspends a job stops every rank, and will let them go on.
         paused = sum(bool(state and state.paused) for state in running)
-        if self._has_lasted("paused", 0 < paused < max(2, len(running)), _PAUSE_SPREAD, now):
+        if self._has_lasted("paused", 0 < paused < max(2, len(running)), _PAUSE_SPREAD_SECONDS, now):
             return "rank_paused"
-        return "mpi_failed" if self._has_mpi_ended(now) else None
+        return "mpi_failed" if self._ranks_need_leader and self._has_mpi_ended(now) else None
 
     def from_hosts(self, now: float) -> Verdict | None:
+        """By which hosts we, and their peers, no longer reach."""
         stalled = self._tracker.silence(now) >= self._job.host_timeout / 2
-        for monitor in (monitor for monitor in self._hosts if not monitor.is_finished):
-            unheard = now - monitor.heard - monitor.heartbeat
-            if monitor.cut_off and stalled and unheard >= self._job.host_timeout:
+        for host in (host for host in self._hosts if not host.is_finished):
+            unheard = now - host.heard - host.heartbeat
+            if host.cut_off and stalled and unheard >= self._job.host_timeout:
                 return "host_lost"
             # After we have slept, the first request fails on a connection that died meanwhile.
-            if monitor.failures > 1 and unheard >= self._job.lease + self._job.grace:
+            if host.failures > 1 and unheard >= self._job.lease + self._job.grace:
                 return "out_of_reach"
         return None
 
     def from_silence(self, now: float) -> Trigger | None:
-        """A rank that we can't see may be the one that makes progress. Its host's lease bounds the doubt."""
-        unfinished = [monitor for monitor in self._hosts if not monitor.is_finished]
+        """By the job's limits. A rank that we can't see may make progress; its lease bounds that doubt."""
+        unfinished = [host for host in self._hosts if not host.is_finished]
         if now < hang_moment(self._job, self._tracker) or all(
-            self._is_unseen(monitor, now) for monitor in unfinished
+            self._is_unseen(host, now) for host in unfinished
         ):
             return None
-        if any(self._may_hide_progress(monitor, now) for monitor in unfinished):
+        if any(self._may_hide_progress(host, now) for host in unfinished):
             return None
         return "no_start" if self._tracker.last is None else "no_progress"
 
-    def _is_unseen(self, monitor: HostMonitor, now: float) -> bool:
-        return monitor.report.forgotten or not monitor.is_in_touch(now)
+    def _is_unseen(self, host: HostMonitor, now: float) -> bool:
+        return host.report.forgotten or not host.is_in_touch(now)
 
-    def _has_ended_badly(self, monitor: HostMonitor) -> bool:
-        states = (monitor.report.rank(rank) for rank in monitor.host.ranks if rank not in monitor.finished)
+    def _has_ended_badly(self, host: HostMonitor) -> bool:
+        states = (host.report.ranks.get(rank) for rank in host.plan.ranks if rank not in host.finished)
         return any(state and state.is_over for state in states)
 
-    def _may_yet_send_logs(self, monitor: HostMonitor, now: float) -> bool:
-        return (
-            not (monitor.report.forgotten or monitor.cut_off) and now - monitor.heard < self._job.host_timeout
-        )
+    def _may_yet_send_logs(self, host: HostMonitor, now: float) -> bool:
+        return not (host.report.forgotten or host.cut_off) and now - host.heard < self._job.host_timeout
 
-    def _has_heard_mpirun(self, now: float) -> bool:
+    def _has_heard_leader(self, now: float) -> bool:
         """On an attach, its host may be about to say that the job had finished before the restart."""
         first = self._hosts[0]
         return first.is_in_touch(now) or first.failures > 0
 
-    def _may_hide_progress(self, monitor: HostMonitor, now: float) -> bool:
-        if monitor.is_in_touch(now) or monitor.cut_off:
+    def _may_hide_progress(self, host: HostMonitor, now: float) -> bool:
+        if host.is_in_touch(now) or host.cut_off:
             return False
-        return self._tracker.last is None or monitor.name in self._tracker.by_host
+        return self._tracker.last is None or host.name in self._tracker.by_host
 
     def _has_mpi_ended(self, now: float) -> bool:
         """When all is well it ends after the ranks, but their hosts may not have told us yet."""
-        for monitor in self._hosts:
-            daemon = monitor.report.states.get("daemon")
-            if daemon and monitor.report.has_failed(daemon) and not monitor.is_finished:
+        for host in self._hosts:
+            if host.report.has_failed(host.report.daemon) and not host.is_finished:
                 return True
-        mpirun = self._hosts[0].report.states.get("mpirun")
+        mpirun = self._hosts[0].report.leader
         if not mpirun or not mpirun.is_over:
             return False
         if mpirun.exit_code != 0 and not self._hosts[0].is_finished:
             return True
-        in_touch = all(
-            monitor.is_in_touch(now) or monitor.cut_off or monitor.is_finished for monitor in self._hosts
-        )
-        return self._has_lasted("mpirun", in_touch, _CLEAN_EXIT_SPREAD, now)
+        in_touch = all(host.is_in_touch(now) or host.cut_off or host.is_finished for host in self._hosts)
+        return self._has_lasted("mpirun", in_touch, _CLEAN_EXIT_SPREAD_SECONDS, now)
 
     def _has_lasted(self, sign: str, holds: bool, seconds: float, now: float) -> bool:
         if not holds:
@@ -139,20 +137,12 @@ class FailureDetector:
         return holds and now - self._since.setdefault(sign, now) >= seconds
 
 
-QUIET_START = 20 * 60
-QUIET_SPELL = 10 * 60
-_STRETCH = 3
-_FAR_BEYOND, _LEAST_SLOW, _KNOWN_RHYTHM = 5, 10, 10
-_LONG_UNMATCHED_SECONDS = 120
-_LIKE_A_STEP = re.compile(r"(?:step|iter|loss)\w*\W{1,3}\d", re.IGNORECASE)
-
-
 def hang_moment(job: Job, tracker: ProgressTracker) -> float:
     """When the present silence becomes a hang."""
     moment = _by_progress(job, tracker)
     # A pattern that has never matched may be mistyped, so it takes a limit of the user's to act on it.
     if tracker.unmatched and not (job.start_timeout if tracker.last is None else job.hang_timeout):
-        return max(moment, tracker.unmatched.last + QUIET_SPELL)
+        return max(moment, tracker.unmatched.last + QUIET_SPELL_SECONDS)
     return moment
 
 
@@ -160,25 +150,25 @@ def is_pattern_in_doubt(job: Job, tracker: ProgressTracker) -> bool:
     """Whether enough output has flowed, with no match, to say so."""
     if not (unmatched := tracker.unmatched):
         return False
-    if unmatched.count >= _KNOWN_RHYTHM and _LIKE_A_STEP.search(unmatched.line):
+    if unmatched.count >= _MOMENTS_FOR_A_RHYTHM and _LIKE_A_STEP.search(unmatched.line):
         return True
     return unmatched.last - unmatched.first >= min(
-        _LONG_UNMATCHED_SECONDS, (job.start_timeout or QUIET_START) / 4
+        _LONG_UNMATCHED_SECONDS, (job.start_timeout or QUIET_START_SECONDS) / 4
     )
 
 
 def _by_progress(job: Job, tracker: ProgressTracker) -> float:
     if tracker.last is None:
-        return tracker.began + (job.start_timeout or QUIET_START)
+        return tracker.began + (job.start_timeout or QUIET_START_SECONDS)
     if job.hang_timeout:
         return tracker.last + job.hang_timeout
     # The progress so far may be no more than an import's warning.
-    started_up = tracker.began + max(QUIET_START, job.start_timeout or 0)
-    return max(started_up, tracker.last + max(QUIET_SPELL, _STRETCH * tracker.longest_gap))
+    started_up = tracker.began + max(QUIET_START_SECONDS, job.start_timeout or 0)
+    return max(started_up, tracker.last + max(QUIET_SPELL_SECONDS, _HANG_GAPS * tracker.longest_gap))
 
 
 def is_slow(tracker: ProgressTracker, now: float) -> bool:
     """Whether the present silence is far beyond the job's own rhythm."""
-    return tracker.moments >= _KNOWN_RHYTHM and tracker.silence(now) >= max(
-        _LEAST_SLOW, _FAR_BEYOND * tracker.longest_gap
+    return tracker.moments >= _MOMENTS_FOR_A_RHYTHM and tracker.silence(now) >= max(
+        _LEAST_SLOW_SECONDS, _SLOW_GAPS * tracker.longest_gap
     )

@@ -12,6 +12,8 @@ _TAIL_BYTES = 1 << 16
 
 
 class AttemptLogs:
+    """Those of all its hosts, by host and by name."""
+
     def __init__(self, folder: RunFolder, number: int, cap: int) -> None:
         self.disk = DiskQueue()
         self._folder, self._number, self._cap = folder, number, cap

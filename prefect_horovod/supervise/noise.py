@@ -2,7 +2,7 @@
 
 import re
 
-_LONGEST_LINE = 2048
+_LONGEST_LINE_CHARS = 2048
 _REMEMBERED = 512
 
 _STALL = re.compile(
@@ -61,12 +61,12 @@ class NoiseFilter:
         return bool(line.strip()) and shape not in self._seen and not self._is_of_stall(line)
 
     def _is_of_stall(self, line: str) -> bool:
-        line = line[:_LONGEST_LINE]
+        line = line[:_LONGEST_LINE_CHARS]
         return bool(_STALL.search(line) or (self._in_stall_report and _STALLED_RANK.match(line)))
 
     def _complaint(self, line: str) -> str | None:
         """What a complaint's repetitions have in common. None for any other line."""
-        line = line[:_LONGEST_LINE]
+        line = line[:_LONGEST_LINE_CHARS]
         if _TROUBLE.search(line) and _TROUBLE.search(_COUNTED.sub("", line)):
             return _INCIDENTAL.sub("", _TIME.sub("", line))
         if _WARNING.search(line) or (self._in_complaint and line[:1].isspace()):

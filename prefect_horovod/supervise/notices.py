@@ -2,33 +2,20 @@
 
 from collections.abc import Sequence
 
-from prefect_horovod.model.disk_queue import DiskQueue
-from prefect_horovod.model.events import Event, Observer
+from prefect_horovod.model.events import Event
 from prefect_horovod.model.folding import fold_hosts
-from prefect_horovod.model.job import Job
 from prefect_horovod.supervise.detector import is_pattern_in_doubt
-from prefect_horovod.supervise.host_monitor import HostMonitor
-from prefect_horovod.supervise.progress import ProgressTracker
+from prefect_horovod.supervise.host_monitor import AttemptContext, HostMonitor
 
 _LONG_UNHEARD_SECONDS = 10
 
 
 class Notices:
-    def __init__(
-        self,
-        monitors: Sequence[HostMonitor],
-        job: Job,
-        tracker: ProgressTracker,
-        disk: DiskQueue,
-        observer: Observer,
-    ) -> None:
-        self._hosts, self._job, self._tracker, self._disk, self._observer = (
-            monitors,
-            job,
-            tracker,
-            disk,
-            observer,
-        )
+    """One attempt's."""
+
+    def __init__(self, context: AttemptContext, hosts: Sequence[HostMonitor]) -> None:
+        self._hosts, self._job, self._tracker = hosts, context.job, context.tracker
+        self._disk, self._observer = context.logs.disk, context.observer
         self._said: set[object] = set()
 
     def warn(self, message: str, topic: object = None, hosts: Sequence[str] = ()) -> None:
@@ -38,8 +25,8 @@ class Notices:
 
     def of_unheard_hosts(self, unheard: Sequence[HostMonitor], now: float) -> None:
         limit = min(_LONG_UNHEARD_SECONDS, self._job.host_timeout)
-        if silent := [monitor for monitor in unheard if now - monitor.heard > limit]:
-            who = f"No answer from {fold_hosts(monitor.name for monitor in silent)}."
+        if silent := [host for host in unheard if now - host.heard > limit]:
+            who = f"No answer from {fold_hosts(host.name for host in silent)}."
             if len(silent) == len(self._hosts):
                 who = "No host answers, so the fault may be on our side."
             self.warn(f"{who} We leave the job alone, and keep trying.", (silent[0].name, silent[0].heard))
@@ -51,10 +38,10 @@ class Notices:
             self.warn(
                 "The run folder's disk doesn't answer. The job goes on, and its logs wait on the hosts."
             )
-        for monitor in self._hosts:
-            if any(state.dropped_until for state in monitor.report.states.values()):
-                message = f"The agent's disk on {monitor.name} is full, so its logs will have gaps."
-                self.warn(message, hosts=[monitor.name])
+        for host in self._hosts:
+            if any(state.dropped_until for state in host.report.processes()):
+                message = f"The agent's disk on {host.name} is full, so its logs will have gaps."
+                self.warn(message, hosts=[host.name])
         if self._tracker.reader and self._tracker.reader.is_too_slow:
             self.warn(
                 "The progress pattern takes too long on some lines, so steps go unread, and such output "
@@ -65,7 +52,7 @@ class Notices:
 
     def of_the_end(self) -> None:
         self.of_disks_and_pattern()
-        if all(monitor.is_finished for monitor in self._hosts):
+        if all(host.is_finished for host in self._hosts):
             self._of_unmatched_output()
 
     def _of_unmatched_output(self) -> None:

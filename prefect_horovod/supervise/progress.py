@@ -1,22 +1,80 @@
 """Whether the job is getting anywhere, how fast, and what its rhythm is."""
 
 import math
+import re
+import time
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from prefect_horovod.agent.runtime.masking import MASK
 from prefect_horovod.model.job import Progress
+from prefect_horovod.model.patterns import UserPattern
 from prefect_horovod.supervise.noise import NoiseFilter
-from prefect_horovod.supervise.steps import LoggedStep, StepReader
 
 MOST_LOSSES = 1000
 # Of a flood, only the end is read. The log keeps all of it.
-_READ_FOR_NEWS, _READ_FOR_STEPS = 4 << 10, 64 << 10
-_LONGEST_UNFINISHED = 2048
-_SAME_MOMENT = 0.2
+_NEWS_BYTES, _STEPS_BYTES = 4 << 10, 64 << 10
+_LONGEST_UNFINISHED_CHARS = 2048
+_SAME_MOMENT_SECONDS = 0.2
 _RATE_WINDOW = 50
 _STRIDE_WINDOW = 8
 _MOST_WORDINGS = 64
+_TIME_SHARE, _MOST_SECONDS_AT_ONCE, _LEAST_SECONDS = 0.3, 0.3, 0.01
+_WORDING_WINDOW, _WORDING_LETTERS = 80, 24
+_NOT_A_LETTER = re.compile("[^A-Za-z]+")
+
+
+class LoggedStep(NamedTuple):
+    """A match of the progress pattern."""
+
+    step: int
+    loss: float | None
+    wording: str
+    """The last letters before it on its line. Numbers and a bar's blocks change with the step."""
+
+
+class StepReader:
+    """Reads steps and losses with the user's pattern, in a bounded share of the launcher's time."""
+
+    def __init__(self, pattern: str) -> None:
+        self.is_too_slow = False
+        self._pattern = UserPattern(pattern, multiline=True)
+        self._step_group: str | int = "step" if "step" in self._pattern.groups else 1
+        self._seconds, self._counted_at = _MOST_SECONDS_AT_ONCE, time.monotonic()
+
+    def read(self, text: str) -> tuple[list[LoggedStep], bool]:
+        """The steps, and whether there was time to read all of the text."""
+        began, found = time.monotonic(), []
+        self._seconds = min(_MOST_SECONDS_AT_ONCE, self._seconds + (began - self._counted_at) * _TIME_SHARE)
+        self._counted_at = began
+        if self.is_too_slow and self._seconds < _LEAST_SECONDS:
+            return [], False
+        try:
+            for match in self._pattern.matches(
+                text, self._seconds if self.is_too_slow else _MOST_SECONDS_AT_ONCE
+            ):
+                step = _number(match[self._step_group])
+                if step is not None and math.isfinite(step):
+                    loss = _number(match["loss"]) if "loss" in self._pattern.groups else None
+                    start = match.start(self._step_group)
+                    before = text[max(0, start - _WORDING_WINDOW) : start].rpartition("\n")[2]
+                    found.append(
+                        LoggedStep(int(step), loss, _NOT_A_LETTER.sub("", before)[-_WORDING_LETTERS:])
+                    )
+        except TimeoutError:
+            self.is_too_slow = True
+            return found, False
+        finally:
+            self._seconds = max(0, self._seconds - (time.monotonic() - began))
+        return found, True
+
+
+def _number(text: str | None) -> float | None:
+    with suppress(ValueError):
+        return float((text or "").replace(",", ""))
+    return None
 
 
 @dataclass
@@ -40,7 +98,7 @@ class Unmatched:
 
 
 class ProgressTracker:
-    """Times are the launcher's monotonic clock."""
+    """One attempt's progress, from its output and its files. Times are the launcher's monotonic clock."""
 
     def __init__(self, settings: Progress | None, began: float, longest_gap: float = 0) -> None:
         self.began = began
@@ -96,12 +154,12 @@ class ProgressTracker:
     def take_output(self, host: str, name: str, rank: int | None, data: bytes, now: float) -> None:
         """More of a rank's output, or of a log file that the user named."""
         stream = self._streams.setdefault((host, name), _Stream())
-        most = _READ_FOR_STEPS if self.reader else _READ_FOR_NEWS
+        most = _STEPS_BYTES if self.reader else _NEWS_BYTES
         text = data[-most:].decode(errors="replace").replace("\r", "\n")
         if len(data) > most:
             stream.unfinished, stream.has_gap, text = "", True, text.partition("\n")[2] or text
         whole, _, unfinished = (stream.unfinished + text).rpartition("\n")
-        stream.unfinished = unfinished[-_LONGEST_UNFINISHED:]
+        stream.unfinished = unfinished[-_LONGEST_UNFINISHED_CHARS:]
         if self.reader:
             news = self._read_steps(self.reader, stream, whole, now)
             if stream.step is not None:
@@ -133,7 +191,7 @@ class ProgressTracker:
         elif not self._was_blind:
             self.longest_gap = max(self.longest_gap, now - self.last)
         self._was_blind = False
-        if now - self._moment >= _SAME_MOMENT:
+        if now - self._moment >= _SAME_MOMENT_SECONDS:
             self.moments, self._moment = self.moments + 1, now
         self.last = self.by_host[host] = now
         if rank is not None:
@@ -146,7 +204,7 @@ class ProgressTracker:
         self.has_unread_steps = not is_all or (self.has_unread_steps and not steps)
         if is_all and self.has_matched:
             return any(news)
-        lines = text[-_READ_FOR_NEWS:].split("\n")
+        lines = text[-_NEWS_BYTES:].split("\n")
         if not stream.noise.has_news(lines, ""):
             return any(news)
         if not self.has_matched:

@@ -6,11 +6,12 @@ import tempfile
 import time
 from dataclasses import dataclass
 
-from prefect_horovod.agent.server.claims import TRIAL_PREFIX
+from prefect_horovod.agent.protocol import TRIAL_PREFIX
+from prefect_horovod.agent.stored import rank_name
 from prefect_horovod.hosts import Allocation
 from prefect_horovod.launch.network import Network
 from prefect_horovod.launch.plan import Plan
-from prefect_horovod.launch.planner import plan_launch
+from prefect_horovod.launch.planner import plan_launch, prepare_attempt
 from prefect_horovod.model.events import Observer
 from prefect_horovod.model.evidence import Evidence
 from prefect_horovod.model.job import Job
@@ -18,16 +19,17 @@ from prefect_horovod.model.run_folder import RunFolder
 from prefect_horovod.remote.pool import ConnectionPool
 from prefect_horovod.remote.session import JobSession
 from prefect_horovod.supervise.detector import Verdict
-from prefect_horovod.supervise.launch import prepare_attempt
 from prefect_horovod.supervise.progress import ProgressTracker
 from prefect_horovod.supervise.supervisor import Supervisor
 
 _AS_A_TRIAL = {"share_hosts": True, "lease": 15, "grace": 0, "checkpoints": None, "upload": None}
-_OUTPUT = 64 << 10
+_OUTPUT_BYTES = 64 << 10
 
 
 @dataclass
 class Trial:
+    """How a trial launch went."""
+
     plan: Plan
     evidence: Evidence | None
     """None if every rank succeeded."""
@@ -50,15 +52,15 @@ async def run_trial(
     with tempfile.TemporaryDirectory(prefix="prefect-horovod-") as scratch:
         folder = RunFolder(scratch)
         try:
-            host_sessions = await session.claim_hosts(allocation.hosts)
+            hosts = await session.claim_hosts(allocation.hosts)
             plan = await plan_launch(
-                [host_session.connection for host_session in host_sessions],
+                [host.connection for host in hosts],
                 allocation,
                 job,
                 session.key,
                 network,
             )
-            launch = await prepare_attempt(host_sessions, job, plan, 1, [], session.key)
+            launch = await prepare_attempt(hosts, job, plan, 1, [], session.key)
             supervisor = Supervisor(
                 session, launch, folder, ProgressTracker(job.progress, time.monotonic()), Observer()
             )
@@ -66,12 +68,14 @@ async def run_trial(
             try:
                 verdict = await supervisor.watch(time.monotonic() + (job.deadline or math.inf))
             finally:
-                ending = await supervisor.end(verdict, job.grace)
+                stopped = await supervisor.end(verdict, job.grace)
         finally:
             await session.release_hosts()
         outputs = {
-            rank: folder.tail(folder.log_name(1, host.name, f"rank-{rank}"), _OUTPUT).decode(errors="replace")
+            rank: folder.tail(folder.log_name(1, host.name, rank_name(rank)), _OUTPUT_BYTES).decode(
+                errors="replace"
+            )
             for host in plan.hosts
             for rank in host.ranks
         }
-    return Trial(plan, ending.evidence, outputs)
+    return Trial(plan, stopped.evidence, outputs)

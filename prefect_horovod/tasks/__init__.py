@@ -55,8 +55,8 @@ def provision_hosts(cluster: Cluster) -> Allocation:
             hosts = provision_hosts(Cluster(source="gpu[1-2]", spares="gpu3"))
             print([host.name for host in hosts.hosts])
     """
-    with LoopThread() as bridge:
-        return bridge.call(cluster.provision())
+    with LoopThread() as loop:
+        return loop.call(cluster.provision())
 
 
 @task(cache_policy=NO_CACHE, persist_result=False)

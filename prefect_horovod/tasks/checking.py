@@ -12,15 +12,10 @@ from prefect_horovod.artifacts import publish_preflight
 from prefect_horovod.artifacts.context import RunContext
 from prefect_horovod.hosts import Allocation
 from prefect_horovod.model.errors import PreflightFailed
-from prefect_horovod.model.events import Event
 from prefect_horovod.model.job import Job
 from prefect_horovod.model.result import Result
 from prefect_horovod.preflight import Checks, Passed, Report
-from prefect_horovod.remote.pool import ConnectionPool, ask_all
-from prefect_horovod.remote.session import JobSession
-from prefect_horovod.run.host_pool import HostPool
-from prefect_horovod.run.preflight import prepare_hosts
-from prefect_horovod.run.recorder import find_own_result
+from prefect_horovod.run import api
 from prefect_horovod.tasks import keys, stores
 from prefect_horovod.tasks.loop_thread import LoopThread
 
@@ -30,18 +25,17 @@ Compute = Callable[[], Awaitable[Passed]]
 
 
 @dataclass
-class Clearance:
+class Handover:
     """What a preflight leaves for the `train` of the same job."""
 
     asked: Allocation
-    cleared: Allocation
     checks: Checks
-    report: Report | None
+    result: api.PreflightResult | None
     """None if the job was already there."""
-    events: list[Event]
 
 
-clearances: dict[str, Clearance] = {}
+handovers: dict[str, Handover] = {}
+"""By the job's key. Flows don't pass the preflight's report on, and nothing here is needed to attach."""
 
 
 def check_hosts(
@@ -49,53 +43,45 @@ def check_hosts(
 ) -> Report:
     task_run, log = keys.this_task_run(), RunContext.here().logger
     key = keys.next_key(task_run, hosts, job)
-    found = find_own_result(keys.folder_for(key, run_dir), key, job)
-    session = JobSession(ConnectionPool(hosts.ssh), job, found.key if found else key, job.name)
-    events: list[Event] = []
-    host_pool = HostPool(session, hosts, checks, stores.quarantine(), events.append)
-    attempt_is_open = bool(found and found.attempts and not found.attempts[-1].ended_at)
+    found = api.find_own_state(keys.folder_for(key, run_dir), key, job)
+    own_key, quarantine = found.result.key if found else key, stores.quarantine()
     family = keys.prefix(task_run) if keys.run_count() > 1 else None
-
     slow_checks = _slow_checks.with_options(refresh_cache=True) if fresh else _slow_checks
 
     async def cache(key: str, compute: Compute) -> Passed:
         return Passed.model_validate(await slow_checks(key, compute))
 
-    async def check() -> Report | None:
-        async with session.pool:
-            if attempt_is_open or (family and await _is_under_way(session, hosts, family)):
-                return None
-            return await prepare_hosts(session, host_pool, cache)
+    async def check() -> api.PreflightResult | None:
+        if (found and found.has_open_attempt) or (family and await _is_under_way(hosts, own_key, family)):
+            return None
+        return await api.check_hosts(hosts, job, checks, own_key, quarantine=quarantine, cache=cache)
 
-    with LoopThread() as bridge:
-        report = bridge.call(check())
-    clearances[key] = Clearance(hosts, host_pool.allocation, checks, report, events)
-    if report is None:
+    with LoopThread() as loop:
+        checked = loop.call(check())
+    handovers[key] = Handover(hosts, checks, checked)
+    if checked is None:
         log.info("This run has a job on the hosts already, so they aren't checked again.")
         return Report(hosts=[host.name for host in hosts.hosts])
+    report = checked.report
     for finding in report.findings:
-        tell = {"error": log.error, "warning": log.warning, "unchecked": log.info}[finding.severity]
-        tell("%s (%s): %s %s", finding.check, finding.severity, finding.summary, finding.fix)
+        emit = {"error": log.error, "warning": log.warning, "unchecked": log.info}[finding.severity]
+        emit("%s (%s): %s %s", finding.check, finding.severity, finding.summary, finding.fix)
     publish_preflight(job.name, report)
     if report.cause:
         if fresh and report.cache_key:
             stores.Records().expire_preflight(report.cache_key)
         result = Result(
-            status="failed", cause=report.cause, key=session.key, name=job.name, findings=report.findings
+            status="failed", cause=report.cause, key=own_key, name=job.name, findings=report.findings
         )
         raise PreflightFailed(report.cause, result)
     return report
 
 
-async def _is_under_way(session: JobSession, hosts: Allocation, family: str) -> bool:
+async def _is_under_way(hosts: Allocation, key: str, family: str) -> bool:
     """This job, or a later one of a flow run that crashed. Checks would take it for a stranger's."""
-    connections = (await session.pool.connect([*hosts.hosts, *hosts.spares], wait=0)).values.values()
-    listed = await ask_all(connections, lambda connection: connection.call("custody.jobs"))
-    return any(
-        job["key"] == session.key or (job["running"] and job["key"].startswith(family))
-        for jobs in listed.values.values()
-        for job in jobs
-    )
+    listed, _ = await api.jobs_on([*hosts.hosts, *hosts.spares], hosts.ssh, wait=0)
+    jobs = (job for held in listed.values() for job in held)
+    return any(job.key == key or (job.running and job.key.startswith(family)) for job in jobs)
 
 
 @task(

@@ -19,21 +19,23 @@ from prefect_horovod.model.job import Job
 from prefect_horovod.model.result import Attempt, Result
 from prefect_horovod.preflight import Checks
 from prefect_horovod.run import Policy
-from prefect_horovod.run.machine import CANCEL_GRACE, Run
-from prefect_horovod.run.recorder import RunRecorder
+from prefect_horovod.run.machine import CANCEL_GRACE_SECONDS, open_run
+from prefect_horovod.run.state import RunState
 from prefect_horovod.tasks import keys, stores
 from prefect_horovod.tasks.cancellation import CancelWatch
-from prefect_horovod.tasks.checking import clearances
+from prefect_horovod.tasks.checking import handovers
 from prefect_horovod.tasks.loop_thread import LoopThread
 
-_STOP_TIMEOUT = CANCEL_GRACE + 60
+_STOP_TIMEOUT = CANCEL_GRACE_SECONDS + 60
 _CLOSE_TIMEOUT = 20
 # For Prefect's API to take the last artifacts: through an outage, or before a SIGKILL.
-_PATIENT, _HURRIED = 600, 5
+_PUBLISH_TIMEOUT, _HURRIED_PUBLISH_TIMEOUT = 600, 5
 _PREFLIGHT_COVERS = ("ssh", "network", "toolchain", "placement", "limits", "disk", "gpu")
 
 
 class Training:
+    """One call of either task. Leaving its `with` block stops the job, or leaves it running, as is right."""
+
     def __init__(
         self,
         hosts: Allocation,
@@ -45,62 +47,58 @@ class Training:
     ) -> None:
         key = keys.assign(keys.this_task_run(), hosts, job)
         folder = keys.folder_for(key, run_dir)
-        clearance = clearances.get(key)
-        if clearance and clearance.asked == hosts:
-            hosts, checks = clearance.cleared, checks or clearance.checks
-        else:
-            clearance = None
-        self._records, self._patience = stores.Records(), _PATIENT
-        self._is_a_retry = keys.run_count() > 1
+        handover, checked = handovers.get(key), None
+        if handover and handover.asked == hosts:
+            checked, checks = handover.result, checks or handover.checks
+        self._records, self._publish_timeout = stores.Records(), _PUBLISH_TIMEOUT
+        is_a_retry = keys.run_count() > 1
         with ExitStack() as stack:
             self._publisher = Publisher(job.name, folder, log_storage)
             self._result: Result | None = None
             stack.callback(self._publish)
-            recorder = RunRecorder(folder, key, hosts, job, self._publisher)
-            label = keys.label(job, folder)
-            self._run = Run(
-                hosts,
+            self._run = open_run(
+                checked.allocation if checked else hosts,
                 job,
-                recorder,
-                label=label,
+                folder,
+                key,
+                may_exist=is_a_retry,
+                label=keys.label(job, folder),
                 policy=policy,
                 checks=checks,
+                observer=self._publisher,
                 quarantine=stores.quarantine(),
             )
-            self._bridge = stack.enter_context(LoopThread())
+            self._loop = stack.enter_context(LoopThread())
             self._watch = CancelWatch(self._run.ask_to_stop)
             stack.callback(self._watch.close)
             self._stack = stack.pop_all()
         self._earlier = len(self._run.result.attempts)
-        if (
-            self._is_a_retry
-            and (kept := self._records.find_result(key))
-            and (len(kept.attempts) > self._earlier or kept.status == "succeeded")
-        ):
-            recorder.adopt(kept, None)
-        if clearance and clearance.report:
-            self._run.take_preflight(clearance.report)
-            while clearance.events:
-                recorder.event(clearance.events.pop(0))
+        kept = self._records.find_result(key) if is_a_retry else None
+        if kept and (len(kept.attempts) > self._earlier or kept.status == "succeeded"):
+            self._run.recorder.adopt(RunState(result=kept), "Prefect's result storage")
+        if checked:
+            self._run.take_preflight(checked.report)
+            while checked.events:
+                self._run.recorder.event(checked.events.pop(0))
 
     def __enter__(self) -> "Training":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        run, bridge = self._run, self._bridge
+        run, loop = self._run, self._loop
         with self._stack:
             try:
-                bridge.interrupt()
+                loop.interrupt()
                 if isinstance(error, BadInput):
                     run.recorder.withdraw()
                 elif error and not isinstance(error, HorovodError):
-                    self._patience = _HURRIED
+                    self._publish_timeout = _HURRIED_PUBLISH_TIMEOUT
                     if self._watch.ends_the_job(error):
-                        bridge.run_uninterrupted(run.cancel(), _STOP_TIMEOUT)
+                        loop.run_uninterrupted(run.cancel(), _STOP_TIMEOUT)
                 if run.result.status == "succeeded":  # Before the hosts forget it, and Prefect knows.
                     self._records.keep_result(run.result)
             finally:
-                bridge.run_uninterrupted(run.close(), _CLOSE_TIMEOUT)
+                loop.run_uninterrupted(run.close(), _CLOSE_TIMEOUT)
                 self._result = None if isinstance(error, Superseded) else run.result
             self._leave_records()
         if self._watch.noticed and isinstance(error, TrainingFailed):
@@ -111,8 +109,7 @@ class Training:
 
     def one_attempt(self) -> Result:
         async def attempt() -> None:
-            is_left_to_do = await self._is_left_to_do()
-            while is_left_to_do:
+            while True:
                 try:
                     return await self._run.attempt()
                 except TrainingFailed as failure:
@@ -120,12 +117,13 @@ class Training:
                         self._run.give_up_for_now()
                         raise
 
-        self._bridge.call(attempt())
+        self._loop.call(attempt())
         return self._run.result
 
     def all_attempts(self) -> Result:
         """The run goes ahead by itself, and task runs follow it: starting one may wait for the API."""
-        if not self._bridge.call(self._is_left_to_do()):
+        self._loop.call(self._run.needs_a_launch())
+        if self._run.result.status == "succeeded":
             return self._run.result
         endings: list[Future[TrainingFailed | None]] = [Future()]
 
@@ -135,18 +133,18 @@ class Training:
                 endings.append(Future())
             ended.set_result(failure)
 
-        first = len(self._run.result.attempts) + (self._run.recorder.launch is None)
-        whole = self._bridge.start(self._run.attempts(on_ending))
+        first = len(self._run.result.attempts) + (self._run.state.launch is None)
+        whole = self._loop.start(self._run.attempts(on_ending))
         for number, ending in enumerate(endings, first):
             self._show_attempt(number, ending, whole)
-        self._bridge.wait_for_any(whole)
+        self._loop.wait_for_any(whole)
         whole.result()
         return self._run.result
 
     def _show_attempt(self, number: int, ending: Future[TrainingFailed | None], whole: Future[None]) -> None:
         def wait() -> None:
             self._publisher.follow_task_run()
-            self._bridge.wait_for_any(ending, whole)
+            self._loop.wait_for_any(ending, whole)
             if not ending.done():
                 whole.result()
             if (failure := ending.result()) and not _only_needs_resuming(failure):
@@ -159,12 +157,7 @@ class Training:
             pass  # The last one comes out of `whole`.
         except Exception as error:
             logger.warning("Attempt %d has no task run of its own: %r", number, error)
-            self._bridge.wait_for_any(ending, whole)
-
-    async def _is_left_to_do(self) -> bool:
-        if self._run.result.status != "succeeded" and (self._is_a_retry or self._run.result.attempts):
-            await self._run.look_for_job()
-        return self._run.result.status != "succeeded"
+            self._loop.wait_for_any(ending, whole)
 
     def _leave_records(self) -> None:
         result, report = self._run.result, self._run.host_pool.reference
@@ -174,7 +167,9 @@ class Training:
             self._records.keep_result(result)
 
     def _publish(self) -> None:
-        self._publisher.close(self._result, self._patience if self._result else _HURRIED)
+        self._publisher.close(
+            self._result, self._publish_timeout if self._result else _HURRIED_PUBLISH_TIMEOUT
+        )
 
 
 @task(name="attempt", task_run_name="{name}", cache_policy=NO_CACHE, persist_result=False, retries=0)

@@ -6,8 +6,9 @@ import time
 
 import pytest
 
-from prefect_horovod.agent.server.claims import KEEP_UNCOLLECTED, remove_tree
-from prefect_horovod.remote.errors import AgentError
+from prefect_horovod.agent.runtime.files import remove_tree
+from prefect_horovod.agent.server.claims import KEEP_UNCOLLECTED_SECONDS
+from prefect_horovod.remote.errors import RequestRefused
 
 
 @pytest.fixture
@@ -20,7 +21,7 @@ async def claim(connection, key="job", owner=1, launcher="first", share=False):
     arguments = {"key": key, "owner": owner, "launcher": launcher, "label": f"run of {key}", "share": share}
     try:
         await connection.call("custody.claim", lease=60, **arguments)
-    except AgentError as refused:
+    except RequestRefused as refused:
         return refused.kind
 
 
@@ -31,7 +32,7 @@ async def test_a_launcher_with_a_higher_number_takes_over_and_gets_the_memo(agen
     assert await claim(second, launcher="second") == "superseded"
     assert await claim(second, launcher="second", owner=2) is None
     for function, arguments in [("custody.remember", {"memo": None}), ("custody.finish", {})]:
-        with pytest.raises(AgentError, match="second has taken the job over"):
+        with pytest.raises(RequestRefused, match="second has taken the job over"):
             await first.call(function, key="job", **arguments)
     assert await claim(first) == "superseded"
     assert await second.call("custody.recall", key="job") == {"attempt": 2}
@@ -40,7 +41,7 @@ async def test_a_launcher_with_a_higher_number_takes_over_and_gets_the_memo(agen
 async def test_a_launcher_that_reconnects_must_claim_again_and_may(agent):
     old, new = await agent(), await agent()
     await claim(old)
-    with pytest.raises(AgentError, match="not claimed"):
+    with pytest.raises(RequestRefused, match="not claimed"):
         await new.call("custody.remember", key="job", memo=1)
     assert await claim(new) is None
     await new.call("custody.remember", key="job", memo=1)
@@ -93,7 +94,7 @@ async def test_a_record_that_nobody_collects_goes_in_the_end(agent, state):
     for key in ("old", "recent"):
         await claim(first, key=key, share=True)
     await first.close()
-    os.utime(state / "old/lease", (0, time.time() - KEEP_UNCOLLECTED - 1))
+    os.utime(state / "old/lease", (0, time.time() - KEEP_UNCOLLECTED_SECONDS - 1))
     await claim(second)
     assert sorted(path.name for path in state.iterdir()) == ["job", "recent"]
 

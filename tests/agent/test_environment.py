@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prefect_horovod.agent.errors import AgentError
 from prefect_horovod.agent.facts import commands, environment
+from prefect_horovod.agent.protocol import AgentError
 from prefect_horovod.agent.server.session import Session
 from prefect_horovod.testing import wait_until
 

@@ -10,8 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.streams import split
 
-from prefect_horovod.agent.runtime.masking import MASK, Masker, mask
-from prefect_horovod.agent.runtime.secret_names import looks_secret, secret_values
+from prefect_horovod.agent.runtime.masking import MASK, Masker, looks_secret, mask, secret_values
 
 # With so few letters, secrets often overlap each other and themselves.
 SECRETS = st.lists(st.text("abé", min_size=1, max_size=5), min_size=1, max_size=3)

@@ -12,7 +12,7 @@ import prefect_horovod.agent
 from prefect_horovod.diagnose import diagnose
 from prefect_horovod.hosts import provision
 from prefect_horovod.model.job import Job
-from prefect_horovod.preflight import Checks, run_preflight
+from prefect_horovod.preflight import Checks, Target, run_preflight
 from prefect_horovod.remote.pool import ConnectionPool
 from prefect_horovod.supervise.trial import run_trial
 
@@ -91,5 +91,5 @@ async def test_an_exception_is_seen_stacks_are_taken_and_all_is_stopped(box, clu
 
 
 async def test_every_check_can_gather_its_facts(cluster, python):
-    report = await run_preflight(*cluster, Job([python, "echo.py"]), Checks(skip=["collective"]))
+    report = await run_preflight(Target(*cluster, Job([python, "echo.py"]), Checks(skip=["collective"])))
     assert [finding for finding in report.findings if finding.severity != "warning"] == []

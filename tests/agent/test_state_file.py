@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from prefect_horovod.agent.runtime.state_file import StateFile
+from prefect_horovod.agent.runtime.files import StateFile
 
 
 @pytest.fixture

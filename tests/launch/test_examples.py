@@ -9,7 +9,7 @@ from support.environments import built
 
 from prefect_horovod.model.checkpoints import Checkpoints
 from prefect_horovod.model.job import Job, Progress
-from prefect_horovod.preflight import run_preflight
+from prefect_horovod.preflight import Checks, Target, run_preflight
 from prefect_horovod.remote.pool import ConnectionPool
 from prefect_horovod.run import run_job
 
@@ -74,7 +74,7 @@ async def test_preflights_allreduce_uses_the_framework_that_is_there(sandbox, al
     box.write("train.py", f"import {stack}\n")
     job = Job([str(built(part) / "bin/python"), "train.py"])
     async with ConnectionPool(box.ssh) as pool:
-        report = await run_preflight(pool, allocate(box, "n1,n2"), job)
+        report = await run_preflight(Target(pool, allocate(box, "n1,n2"), job, Checks()))
     assert report.ok, report.cause
     [collective] = [outcome for outcome in report.outcomes if outcome.check == "collective"]
     assert collective.status == "passed" and stack in collective.note
@@ -83,6 +83,6 @@ async def test_preflights_allreduce_uses_the_framework_that_is_there(sandbox, al
 async def test_preflight_passes_a_healthy_cluster_with_each_mpi(mpi, sandbox, allocate):
     box = sandbox(2)
     async with ConnectionPool(box.ssh) as pool:
-        report = await run_preflight(pool, allocate(box, "n1,n2"), mpi.job())
+        report = await run_preflight(Target(pool, allocate(box, "n1,n2"), mpi.job(), Checks()))
     assert [finding for finding in report.findings if finding.category == "toolchain"] == []
     assert {outcome.check: outcome.status for outcome in report.outcomes}["collective"] == "passed"

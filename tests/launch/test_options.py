@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefect_horovod.agent.server.launch import RANK_COMMAND
+from prefect_horovod.agent.runtime.rank import RANK_COMMAND
 from prefect_horovod.launch.mpi.command import mpirun_command
 from prefect_horovod.launch.mpi.flavour import Flavour, detect
 from prefect_horovod.launch.mpi.options import parse_options, parse_parameters
 from prefect_horovod.launch.plan import HostPlan, Plan
 from prefect_horovod.model.errors import BadInput
-from prefect_horovod.remote.machine import Interface
+from prefect_horovod.remote.connection import Interface
 
 OPEN_MPI_4, OPEN_MPI_5, MPICH = (
     Flavour("Open MPI", "4.1.4"),

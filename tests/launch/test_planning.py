@@ -5,11 +5,11 @@ import shlex
 
 import pytest
 
+from prefect_horovod.agent.protocol import HostSurvey
 from prefect_horovod.hosts.slurm import SlurmJob
 from prefect_horovod.launch.dry_run import describe_launch
-from prefect_horovod.launch.efa import efa_variables
 from prefect_horovod.launch.mpi.flavour import Flavour
-from prefect_horovod.launch.survey import Survey
+from prefect_horovod.launch.variables import efa_variables
 from prefect_horovod.model.errors import BadInput, Failure
 from prefect_horovod.model.job import Job
 from prefect_horovod.remote.pool import ConnectionPool
@@ -72,7 +72,7 @@ async def test_efa_is_set_up_once_every_host_can_use_it(box, dry_run):
     ],
 )
 def test_efas_variables_follow_the_plugin_and_the_instance(flavour, plugin, instance, names):
-    variables = efa_variables(Survey(efa_plugin=plugin, product=instance), flavour)
+    variables = efa_variables(HostSurvey(efa_plugin=plugin, product=instance), flavour)
     assert set(variables) == {"FI_EFA_FORK_SAFE", *names.split()}
 
 

@@ -4,6 +4,7 @@ from prefect_horovod.hosts import Allocation
 from prefect_horovod.model.host import Host
 from prefect_horovod.model.job import Job
 from prefect_horovod.preflight import Checks, run_preflight
+from prefect_horovod.preflight.runner import Target
 from prefect_horovod.remote.pool import ConnectionPool
 
 PYTHON = "/usr/bin/python3"
@@ -19,7 +20,7 @@ async def preflight(box, job=None, *, names=None, slots=None, spares=(), cache=N
     checks = Checks(**{"skip": ["collective"], **checks})
     async with ConnectionPool(box.ssh) as pool:
         hosts = allocation(box, names, slots, spares)
-        return await run_preflight(pool, hosts, job or Job([PYTHON]), checks, cache=cache)
+        return await run_preflight(Target(pool, hosts, job or Job([PYTHON]), checks), cache)
 
 
 def found(findings, *checks):

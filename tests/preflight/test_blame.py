@@ -3,8 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefect_horovod.preflight.bandwidth import host_speeds, slow_hosts
-from prefect_horovod.preflight.blame import blame, cover, ring
-from prefect_horovod.preflight.isolate import isolate
+from prefect_horovod.preflight.blame import blame, cover, isolate, ring
 
 
 def names(count):

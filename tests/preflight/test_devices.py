@@ -5,11 +5,13 @@ from pathlib import Path
 import pytest
 from preflight.helpers import PYTHON, allocation, found, only, preflight
 
+from prefect_horovod.agent.protocol import Fabric, GpuFacts, GpuQuery, Port
 from prefect_horovod.model.job import Job
 from prefect_horovod.preflight import Checks, gpus, recheck
 from prefect_horovod.preflight.fabric import fabric_findings, fallback_findings
-from prefect_horovod.preflight.facts import Fabric, Facts, GpuFacts, GpuQuery, Port
+from prefect_horovod.preflight.facts import Facts
 from prefect_horovod.preflight.placement import slot_findings
+from prefect_horovod.preflight.runner import Target
 from prefect_horovod.remote.pool import ConnectionPool
 
 QUICK = ["collective", "toolchain", "mca"]
@@ -99,7 +101,7 @@ async def test_gpus_are_read_from_old_and_new_drivers_and_a_hung_one_holds_nothi
 
     box["n1"].write("/etc/gpus/hang", "")
     async with ConnectionPool(box.ssh) as pool:
-        report = await recheck(pool, allocation(box, ["n1"]), Job([PYTHON]), Checks(), key=None)
+        report = await recheck(Target(pool, allocation(box, ["n1"]), Job([PYTHON]), Checks()))
     assert found(report) == [("unchecked", "gpu", ["n1"])]
     assert "didn't answer" in only(report, "gpu").summary
 

@@ -1,11 +1,13 @@
 import pytest
 from preflight.helpers import PYTHON, allocation, found, only, preflight, statuses
 
+from prefect_horovod.agent.protocol import Fabric, Limits, Port
 from prefect_horovod.model.checkpoints import Checkpoints
 from prefect_horovod.model.job import Job
 from prefect_horovod.preflight import Check, Checks, resources, run_preflight
-from prefect_horovod.preflight.facts import Fabric, Facts, Limits, Port
+from prefect_horovod.preflight.facts import Facts
 from prefect_horovod.preflight.resources import Clock, clock_findings
+from prefect_horovod.preflight.runner import Target
 from prefect_horovod.remote.pool import ConnectionPool
 from prefect_horovod.testing import wait_until
 
@@ -68,7 +70,7 @@ async def test_hosts_that_another_job_holds_are_busy_but_not_to_that_job(box):
         await connection.call("custody.claim", key="other", **claim)
         assert found(await preflight(box, skip=QUICK)) == [("error", "placement", ["n2"])]
         assert (await preflight(box, Job([PYTHON], share_hosts=True), skip=QUICK)).ok
-        assert (await run_preflight(pool, hosts, Job([PYTHON]), Checks(skip=QUICK), key="other")).ok
+        assert (await run_preflight(Target(pool, hosts, Job([PYTHON]), Checks(skip=QUICK), "other"))).ok
         await connection.call("custody.finish", key="other")
 
 
@@ -78,7 +80,7 @@ async def test_more_ranks_than_slots(box):
 
 
 async def test_the_checkpoint_folder_must_be_one_for_hosts_and_spares(box, monkeypatch):
-    monkeypatch.setattr("prefect_horovod.preflight.checkpoints._VISIBLE_WITHIN", 0.2)
+    monkeypatch.setattr("prefect_horovod.preflight.checkpoints._VISIBLE_WITHIN_SECONDS", 0.2)
     (box.shared / "runs").mkdir()
     job = Job([PYTHON], checkpoints=Checkpoints.gluonnlp(f"{box.shared}/runs/not/yet"))
     assert statuses(await preflight(box, job, skip=QUICK))["checkpoints"] == "passed"

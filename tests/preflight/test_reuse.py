@@ -6,6 +6,7 @@ from preflight.helpers import PYTHON, allocation, found, install, preflight, sta
 from prefect_horovod.model.host import Host
 from prefect_horovod.model.job import Job
 from prefect_horovod.preflight import Checks, Passed, check_spare, recheck, run_preflight
+from prefect_horovod.preflight.runner import Target
 from prefect_horovod.remote.connection import AgentConnection
 from prefect_horovod.remote.pool import ConnectionPool
 
@@ -89,10 +90,10 @@ async def test_a_failure_is_not_cached_and_the_quick_checks_always_run(box):
 async def test_a_recheck_finds_a_new_fault_without_the_slow_checks_or_the_set_up_command(box, calls):
     job, checks = Job([PYTHON], setup="true"), Checks(skip=["collective"])
     async with ConnectionPool(box.ssh) as pool:
-        assert (await run_preflight(pool, allocation(box, PAIR), job, checks)).ok
+        assert (await run_preflight(Target(pool, allocation(box, PAIR), job, checks))).ok
         calls.clear()
         box["n1"].limit_folder("/tmp", "64k")
-        report = await recheck(pool, allocation(box, PAIR), job, checks, key=None)
+        report = await recheck(Target(pool, allocation(box, PAIR), job, checks))
     box["n1"].run("umount /tmp", root=True)
     assert found(report) == [("error", "disk", ["n1"])]
     assert "toolchain" not in statuses(report)
@@ -104,10 +105,10 @@ async def test_a_spare_is_compared_with_the_others_without_asking_for_their_tool
 ):
     job, hosts, spare = Job([mpi_python]), allocation(box, ["n1", "n2", "n3"]), Host(name="n4")
     async with ConnectionPool(box.ssh) as pool:
-        reference = await run_preflight(pool, hosts, job, Checks(skip=["collective"]))
+        reference = await run_preflight(Target(pool, hosts, job, Checks(skip=["collective"])))
 
         async def findings():
-            return found(await check_spare(pool, hosts, spare, job, Checks(), reference, key=None))
+            return found(await check_spare(Target(pool, hosts, job, Checks()), spare, reference))
 
         calls.clear()
         assert await findings() == []

@@ -1,10 +1,11 @@
 import pytest
 from pydantic import ValidationError
 
+from prefect_horovod.agent.protocol import Programs
 from prefect_horovod.preflight import Check, Checks
-from prefect_horovod.preflight.command import Command, read_command
-from prefect_horovod.preflight.facts import Facts, Programs
+from prefect_horovod.preflight.facts import Facts
 from prefect_horovod.preflight.network import port_ranges
+from prefect_horovod.preflight.programs import Command, read_command
 from prefect_horovod.preflight.versions import satisfies
 
 

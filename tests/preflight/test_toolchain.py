@@ -2,11 +2,11 @@ import pytest
 from preflight.helpers import PYTHON, found, install, only, preflight
 from support.environments import built
 
+from prefect_horovod.agent.protocol import Horovod, Imports, Programs, Python
 from prefect_horovod.model.job import Job
 from prefect_horovod.preflight.builds import build_findings
 from prefect_horovod.preflight.collective import choose_stack
-from prefect_horovod.preflight.facts import Programs
-from prefect_horovod.preflight.toolchain import Horovod, Imports, Python, Toolchain
+from prefect_horovod.preflight.facts import Toolchain
 
 LIBMPI = "/usr/lib/libmpi.so.40"
 

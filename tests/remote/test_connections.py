@@ -16,8 +16,7 @@ from prefect_horovod.model.errors import BadInput
 from prefect_horovod.model.host import Host, SSHSettings
 from prefect_horovod.model.job import Job
 from prefect_horovod.remote import connection as connection_module
-from prefect_horovod.remote.errors import AgentError, NoAnswer
-from prefect_horovod.remote.failures import cause_of
+from prefect_horovod.remote.errors import NoAnswer, RequestRefused, cause_of
 from prefect_horovod.remote.pool import ConnectionPool
 from prefect_horovod.testing import wait_until
 
@@ -145,11 +144,11 @@ async def test_a_connection_that_died_without_a_word_is_noticed(connection, n1, 
 
 
 async def test_a_refusal_becomes_a_cause_and_a_bug_doesnt_end_the_agent(connection):
-    with pytest.raises(AgentError) as refused:
+    with pytest.raises(RequestRefused) as refused:
         await connection.prepare_environment("job", Job(["true"], workdir="/no/such"))
     cause = cause_of(refused.value, ["n1", "n2"])
     assert str(cause) == "toolchain: On n[1-2], the working directory /no/such doesn't exist."
-    with pytest.raises(AgentError, match=r"session\.nonsense: AttributeError"):
+    with pytest.raises(RequestRefused, match=r"session\.nonsense: AttributeError"):
         await connection.call("session.nonsense")
     assert await connection.prepare_environment("job", Job(["true"])) == "/home/trainer"
 

@@ -5,7 +5,7 @@ from support.results import START
 
 from prefect_horovod import Cause, Result
 from prefect_horovod.model.result import Attempt, Rank, Timing
-from prefect_horovod.run.accounting import account
+from prefect_horovod.run.attempt_record import account
 
 CRASH = Cause(category="crash", summary="", fix="")
 

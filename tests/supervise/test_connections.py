@@ -5,7 +5,7 @@ import time
 import pytest
 from support.rig import blame
 
-from prefect_horovod.agent.server.session import SILENCE_LIMIT
+from prefect_horovod.agent.server.main import SILENCE_LIMIT_SECONDS
 
 
 def cut_from_launcher(rig, *names):
@@ -82,7 +82,7 @@ async def test_a_jump_host_that_is_down_for_minutes_costs_the_job_nothing(rig):
     await three.start(three.job(hang_timeout=10))
     three.box["n3"].power_off()
     down_since = time.monotonic()
-    while time.monotonic() - down_since < SILENCE_LIMIT + 20:  # The agents give up on us meanwhile.
+    while time.monotonic() - down_since < SILENCE_LIMIT_SECONDS + 20:  # The agents give up on us meanwhile.
         await three.steps_go_on(20)
     three.box["n3"].power_on()
     assert len((await three.finish()).attempts) == 1

@@ -4,7 +4,7 @@ import subprocess
 from pathlib import Path
 
 from prefect_horovod.model.host import Host, SSHSettings
-from prefect_horovod.remote.failures import causes_of
+from prefect_horovod.remote.errors import causes_of
 from prefect_horovod.remote.pool import ConnectionPool
 
 

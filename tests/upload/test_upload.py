@@ -9,8 +9,7 @@ from prefect_horovod.model.host import Host, SSHSettings
 from prefect_horovod.model.job import Job
 from prefect_horovod.remote import upload as uploading
 from prefect_horovod.remote import upload_listing
-from prefect_horovod.remote.failures import raise_for
-from prefect_horovod.remote.pool import ConnectionPool
+from prefect_horovod.remote.pool import ConnectionPool, raise_for
 
 RECORD = ".prefect-horovod-upload"
 

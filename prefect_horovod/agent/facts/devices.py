@@ -3,48 +3,44 @@
 import os
 import re
 import time
-from typing import Any, Dict, List, Optional
+from typing import List, Optional
 
-from ..runtime.processes import read_bytes
-from ..runtime.state import list_folder
-from ..server.session import Session
+from ..protocol import Fabric, GpuFacts, GpuQuery, Port
+from ..runtime.files import list_folder, read_bytes
 from . import kernel
+from .commands import run
 from .environment import Environment
 from .survey import efa_devices, efa_plugin_version
 
 _ESSENTIAL_FIELDS = 6
-_XID_AGE = 24 * 3600
+_XID_AGE_SECONDS = 24 * 3600
 
 
-def gpus(session: Session, environment: Environment, fields: List[str], timeout: float) -> Dict[str, Any]:
-    """Every driver knows the first six of `fields`."""
+def gpus(environment: Environment, fields: List[str], timeout: float) -> GpuFacts:
+    """What nvidia-smi says of `fields`, of which every driver must know the first six."""
     hardware = len(list_folder("/proc/driver/nvidia/gpus")) or sum(
         name.startswith("nvidia") and name[6:].isdigit() for name in list_folder("/dev")
     )
     program = environment.which("nvidia-smi")
     if not program:
-        return {"hardware": hardware}
+        return GpuFacts(hardware=hardware)
     switches = list_folder("/proc/driver/nvidia-nvswitch/devices")
-    return {
-        "hardware": hardware,
-        "query": _query(session, environment, program, fields, time.monotonic() + timeout),
-        "xids": _xids(session, environment),
-        "lacks_fabric_manager": bool(switches) and not _is_running(b"nv-fabricmanage"),
-    }
+    return GpuFacts(
+        hardware=hardware,
+        query=_query(environment, program, fields, time.monotonic() + timeout),
+        xids=_xids(environment),
+        lacks_fabric_manager=bool(switches) and not _is_running(b"nv-fabricmanage"),
+    )
 
 
-def _query(
-    session: Session, environment: Environment, program: str, fields: List[str], until: float
-) -> Dict[str, Any]:
+def _query(environment: Environment, program: str, fields: List[str], until: float) -> GpuQuery:
     """One field that the driver doesn't know fails the whole query, so it is asked again without."""
-    from .commands import run
-
     while True:
         argv = [program, "--query-gpu=" + ",".join(fields), "--format=csv,noheader,nounits"]
-        output = run(session, argv, until - time.monotonic(), environment.variables)
+        output = run(argv, until - time.monotonic(), environment.variables)
         text = (output.stdout + (output.stderr if output.status else b"")).decode("utf-8", "replace")
         if output.status != 2 or len(fields) <= _ESSENTIAL_FIELDS:
-            return {"status": output.status, "fields": fields, "text": text[:100000]}
+            return GpuQuery(status=output.status, fields=fields, text=text[:100000])
         unknown = next((field for field in fields[_ESSENTIAL_FIELDS:] if f'"{field}"' in text), None)
         if unknown is None:
             fields = fields[:_ESSENTIAL_FIELDS]
@@ -54,15 +50,13 @@ def _query(
             fields = [field for field in fields if field != unknown]
 
 
-def _xids(session: Session, environment: Environment) -> Optional[List[str]]:
+def _xids(environment: Environment) -> Optional[List[str]]:
     """Those of the last day, or None if the kernel's log is closed to us."""
-    from .commands import run
-
-    since = time.monotonic() - _XID_AGE
+    since = time.monotonic() - _XID_AGE_SECONDS
     lines = kernel.log_since(since)
     dmesg = environment.which("dmesg")
     if lines is None and dmesg:  # A container may lack /dev/kmsg, and still be allowed the system call.
-        output = run(session, [dmesg], 2, environment.variables)
+        output = run([dmesg], 2, environment.variables)
         if output.status == 0:
             stamped = re.findall(
                 r"^(?:\[ *([\d.]+)\])?(.*Xid.*)", output.stdout.decode("ascii", "replace"), re.M
@@ -77,7 +71,7 @@ def _is_running(name: bytes) -> bool:
     )
 
 
-def fabric(session: Session, environment: Environment) -> Dict[str, Any]:
+def fabric(environment: Environment) -> Fabric:
     """The RDMA ports and, where they are EFA's, whether the software to use them is there."""
     ports = []
     for device in list_folder("/sys/class/infiniband"):
@@ -85,26 +79,24 @@ def fabric(session: Session, environment: Environment) -> Dict[str, Any]:
         is_efa = b"DRIVER=efa\n" in read_bytes(f"{folder}/device/uevent")
         for port in list_folder(f"{folder}/ports") or ["1"]:
             ports.append(
-                {
-                    "device": device,
-                    "efa": is_efa,
-                    "active": b"ACTIVE" in read_bytes(f"{folder}/ports/{port}/state"),
-                    "rate": read_bytes(f"{folder}/ports/{port}/rate").decode().partition(" (")[0].strip(),
-                }
+                Port(
+                    device=device,
+                    efa=is_efa,
+                    active=b"ACTIVE" in read_bytes(f"{folder}/ports/{port}/state"),
+                    rate=read_bytes(f"{folder}/ports/{port}/rate").decode().partition(" (")[0].strip(),
+                )
             )
-    if not any(port["efa"] for port in ports):
-        return {"ports": ports}
-    return {
-        "ports": ports,
-        "nccl_plugin": efa_plugin_version(environment) is not None,
-        "efa_usable": bool(efa_devices()),
-        "libfabric_finds_efa": _libfabric_finds_efa(session, environment),
-    }
+    if not any(port.efa for port in ports):
+        return Fabric(ports=ports)
+    return Fabric(
+        ports=ports,
+        nccl_plugin=efa_plugin_version(environment) is not None,
+        efa_usable=bool(efa_devices()),
+        libfabric_finds_efa=_libfabric_finds_efa(environment),
+    )
 
 
-def _libfabric_finds_efa(session: Session, environment: Environment) -> Optional[bool]:
-    from .commands import run
-
+def _libfabric_finds_efa(environment: Environment) -> Optional[bool]:
     program = environment.which("fi_info") or environment.which("/opt/amazon/efa/bin/fi_info")
-    status = run(session, [program, "-p", "efa"], 3, environment.variables).status if program else None
+    status = run([program, "-p", "efa"], 3, environment.variables).status if program else None
     return None if status is None else status == 0

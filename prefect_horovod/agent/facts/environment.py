@@ -4,13 +4,14 @@ import os
 import re
 import resource
 import sys
-from typing import Dict, List, Optional, Sequence, Tuple
+from typing import Dict, List, Optional, Tuple
 
-from ..errors import AgentError
-from ..runtime.masking import mask
-from ..runtime.processes import look_up, own_environment, parse_environment, read_bytes
-from ..runtime.secret_names import secret_values
-from ..server.session import Session
+from ..protocol import AgentError, EnvironmentSpec, ErrorKind
+from ..runtime.files import read_bytes
+from ..runtime.masking import mask, secret_values
+from ..runtime.processes import look_up, own_environment, parse_environment
+from ..runtime.state import AttemptFolder
+from .commands import run
 
 SETUP_TIMEOUT = 120
 
@@ -31,14 +32,14 @@ _LIMITS = {
 
 
 class Environment:
-    def __init__(
-        self, variables: Dict[str, str], workdir: str, secret_names: List[str], plain_names: Sequence[str]
-    ) -> None:
-        self.workdir = os.path.abspath(os.path.expanduser(workdir))
+    """The variables, folder, umask and limits with which a job's programs start."""
+
+    def __init__(self, spec: EnvironmentSpec) -> None:
+        self.workdir = os.path.abspath(os.path.expanduser(spec.workdir or "~"))
         self.variables = dict(own_environment(), PWD=self.workdir)
-        self.variables.update({key: native(value) for key, value in variables.items()})
-        self.secret_names = secret_names
-        self.plain_names = list(plain_names)
+        self.variables.update({key: native(value) for key, value in spec.variables.items()})
+        self.secret_names = spec.secret_names
+        self.plain_names = spec.plain_names
         self.is_set_up = False
         self.has_secrets_from_setup = False
         self.knows_all_secrets = True
@@ -67,53 +68,23 @@ class Environment:
         for limit, values in self.limits.items():
             resource.setrlimit(limit, values)
 
+    def set_up(self, command: Optional[str]) -> None:
+        """Take on what the set-up command leaves."""
+        if command:
+            given = set(self.secrets())
+            _run_setup(self, native(command))
+            self.has_secrets_from_setup = not given.issuperset(self.secrets())
+        self.is_set_up = True
 
-def prepare(
-    session: Session,
-    name: str,
-    variables: Dict[str, str],
-    secret_names: List[str],
-    workdir: Optional[str],
-    setup: Optional[str],
-    plain_names: Sequence[str] = (),
-    key: Optional[str] = None,
-    share: bool = False,
-) -> str:
-    """Work it out, keep it as `session.environments[name]`, and return its working directory."""
-    environment = Environment(variables, workdir or "~", secret_names, plain_names)
-    if not os.path.isdir(environment.workdir):
-        raise AgentError("workdir", f"the working directory {environment.workdir} doesn't exist")
-    if setup:
-        if not share:  # It may clear a folder, or install a package, that a running job needs.
-            from ..server.claims import refuse_if_busy
-
-            refuse_if_busy(session, key, running_only=True)
-        given = set(environment.secrets())
-        _run_setup(session, environment, native(setup))
-        environment.has_secrets_from_setup = not given.issuperset(environment.secrets())
-    environment.is_set_up = True
-    session.environments[name] = environment
-    return environment.workdir
-
-
-def recall(
-    session: Session,
-    name: str,
-    variables: Dict[str, str],
-    secret_names: List[str],
-    workdir: Optional[str],
-    plain_names: Sequence[str],
-) -> None:
-    """Like `prepare`, for the claimed job `name`. What its set-up made is read from what it has started."""
-    environment = Environment(variables, workdir or "~", secret_names, plain_names)
-    for attempt in session.job(name).attempts()[-1:]:
-        states = (attempt.state(each).read() for each in ("mpirun", "daemon") if attempt.wrapper(each))
-        started = (look_up(*state["child"]) for state in states)
+    def recall(self, attempt: AttemptFolder) -> None:
+        """Read what the set-up command made from the processes that it was made for."""
+        states = (attempt.state(name).read() for name in attempt.starter_names() if attempt.wrapper(name))
+        started = (look_up(*state.child) for state in states if state)
         dump = b"".join(read_bytes(f"/proc/{process.pid}/environ") for process in started if process)
-        environment.variables.update(parse_environment(dump))
-        environment.workdir = attempt.plan.get("workdir", environment.workdir)
-        environment.knows_all_secrets = bool(dump) or not attempt.plan.get("has_secrets_from_setup")
-    session.environments[name] = environment
+        self.variables.update(parse_environment(dump))
+        if attempt.found_plan:
+            self.workdir = attempt.plan.workdir
+            self.knows_all_secrets = bool(dump) or not attempt.plan.has_secrets_from_setup
 
 
 def native(text: str) -> str:
@@ -121,17 +92,15 @@ def native(text: str) -> str:
     return text.encode("utf-8", "surrogateescape").decode(sys.getfilesystemencoding(), "surrogateescape")
 
 
-def _run_setup(session: Session, environment: Environment, setup: str) -> None:
-    from .commands import run  # Importing subprocess takes as long as all the rest of a log-in.
-
+def _run_setup(environment: Environment, setup: str) -> None:
     shell = environment.which("bash") or "/bin/sh"
     variables = dict(environment.variables, PREFECT_HOROVOD_SETUP=setup)
-    output = run(session, [shell, "-c", _SETUP_SCRIPT], SETUP_TIMEOUT, variables, environment.workdir)
+    output = run([shell, "-c", _SETUP_SCRIPT], SETUP_TIMEOUT, variables, environment.workdir)
     found = re.search(rb"\0([^\0]+)\0(\d+)\n(.*?)\n\n(.*)", output.stdout, re.DOTALL)
     if output.status != 0 or not found:
         ending = "didn't end in time" if output.status is None else f"exited with status {output.status}"
         said = environment.mask(output.stderr.decode("utf-8", "replace")).strip().splitlines()[-3:]
-        raise AgentError("setup", ": ".join([f"the set-up command {ending}", *said]))
+        raise AgentError(ErrorKind.SETUP, ": ".join([f"the set-up command {ending}", *said]))
     workdir, umask, table, dump = found.groups()
     environment.workdir, environment.umask = os.fsdecode(workdir), int(umask, 8)
     environment.limits.update(_parse_limits(table.decode()))

@@ -4,7 +4,7 @@ import os
 import re
 from typing import List, Optional
 
-from ..runtime.processes import read_bytes
+from ..runtime.files import read_bytes
 
 _NOTEWORTHY = re.compile(r"Killed process|oom-kill|Out of memory|NVRM: Xid|fallen off the bus")
 

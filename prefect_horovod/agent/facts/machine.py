@@ -6,10 +6,12 @@ import socket
 import struct
 import sys
 from contextlib import suppress
-from typing import Any, Dict, List, Tuple
+from typing import List, Tuple
 
-from ..runtime.processes import boot_mark, read_bytes
-from ..server.session import Session
+from ..protocol import MachineInfo, NetworkInterface
+from ..runtime.files import read_bytes
+from ..runtime.processes import boot_mark
+from .commands import Lookups
 
 _SIOCGIFFLAGS, _SIOCGIFMTU = 0x8913, 0x8921
 _IFF_UP = 0x1
@@ -17,31 +19,33 @@ _RTM_NEWADDR, _RTM_GETADDR, _DUMP_REQUEST, _IFA_LOCAL = 20, 22, 0x301, 2
 _IDENTITY_FILES = ("/sys/class/dmi/id/board_asset_tag", "/sys/class/dmi/id/product_uuid", "/etc/machine-id")
 
 
-def greet(session: Session, state_dir: str) -> Dict[str, Any]:
-    """Each connection's first request."""
-    session.state_dir = state_dir
+def describe() -> MachineInfo:
     hostname = socket.gethostname()
     namespaces = []
     for kind in ("net", "pid"):
         with suppress(OSError):
             namespaces.append(os.readlink(f"/proc/self/ns/{kind}"))
     arrived_at = os.environ.get("SSH_CONNECTION", "").split()[2:4]
-    return {
-        "hostname": hostname,
-        # Cloned images and containers share their ids, so the name is part of it.
-        "identity": [
-            hostname,
-            *(read_bytes(path).decode("ascii", "ignore").strip() for path in _IDENTITY_FILES),
-        ],
-        "instance": " ".join([boot_mark(), *namespaces]),
-        "interfaces": _interfaces(),
-        "ssh_address": arrived_at[0] if arrived_at else None,
-        "ssh_port": int(arrived_at[1]) if arrived_at else None,
-        "python": "{}.{}.{}".format(*sys.version_info),
-    }
+    ids = (read_bytes(path).decode("ascii", "ignore").strip() for path in _IDENTITY_FILES)
+    return MachineInfo(
+        hostname=hostname,
+        identity=[hostname, *ids],  # Cloned images and containers share their ids.
+        instance=" ".join([boot_mark(), *namespaces]),
+        interfaces=_interfaces(),
+        ssh_address=arrived_at[0] if arrived_at else None,
+        ssh_port=int(arrived_at[1]) if arrived_at else None,
+        python="{}.{}.{}".format(*sys.version_info),
+    )
 
 
-def _interfaces() -> List[Dict[str, Any]]:
+def own_address() -> str:
+    """What the host's own name resolves to, if anything. A slow resolver mustn't hold up the rest."""
+    name = os.fsencode(socket.gethostname())
+    found = Lookups(1).start("address", lambda: socket.getaddrinfo(name, None, socket.AF_INET)[0][4][0])
+    return str(found() or "")
+
+
+def _interfaces() -> List[NetworkInterface]:
     """IPv4 addresses of the interfaces that are up."""
     found = []
     with socket.socket() as probe:
@@ -52,7 +56,7 @@ def _interfaces() -> List[Dict[str, Any]]:
                 flags = struct.unpack_from("H", fcntl.ioctl(probe, _SIOCGIFFLAGS, request), 16)[0]
                 mtu = struct.unpack_from("i", fcntl.ioctl(probe, _SIOCGIFMTU, request), 16)[0]
                 if flags & _IFF_UP:
-                    found.append({"name": name, "address": address, "prefix": prefix, "mtu": mtu})
+                    found.append(NetworkInterface(name=name, address=address, prefix=prefix, mtu=mtu))
     return found
 
 
@@ -75,14 +79,3 @@ def _addresses() -> List[Tuple[int, str, int]]:
                     if attribute == _IFA_LOCAL:
                         found.append((index, socket.inet_ntoa(attributes[4:8]), prefix))
                     attributes = attributes[(length + 3) & ~3 :]
-
-
-def reaches(session: Session, address: str, port: int, timeout: float) -> bool:
-    """Whether a machine answers at that address. One that refuses the connection is there, too."""
-    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
-        probe.settimeout(timeout)
-        try:
-            probe.connect((address, port))
-        except OSError as error:
-            return isinstance(error, ConnectionRefusedError)
-    return True

@@ -10,18 +10,17 @@ import time
 from contextlib import suppress
 from typing import Dict, List, Optional, Tuple
 
-from ..errors import AgentError
-from ..server.session import Session
+from ..protocol import RENDEZVOUS_PORTS, AgentError, ErrorKind
 
 _AT_ONCE = 128  # Well within the lowest usual `ulimit -n`.
-_LONGEST_LIFE = 120
-_BLOCK = 1 << 18
+_LISTEN_TIMEOUT = 120
+_BLOCK_BYTES = 1 << 18
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # One packet, and no port is left in TIME_WAIT.
 
 _listeners: Dict[int, socket.socket] = {}
 
 
-def listen(session: Session, ranges: List[Tuple[int, int]], stream: bool = False) -> List[int]:
+def listen(ranges: List[Tuple[int, int]], stream: bool = False) -> List[int]:
     """A port from each range; (0, 0) is any. It sends nothing or, with `stream`, zeros."""
     ports = []
     for first, last in ranges:
@@ -32,7 +31,7 @@ def listen(session: Session, ranges: List[Tuple[int, int]], stream: bool = False
     return ports
 
 
-def close(session: Session, ports: List[int]) -> None:
+def close(ports: List[int]) -> None:
     for port in ports:
         with suppress(KeyError, OSError):
             _listeners.pop(port).shutdown(socket.SHUT_RDWR)  # Wakes the thread, which closes it.
@@ -48,11 +47,11 @@ def _bind(first: int, last: int) -> socket.socket:
             return listener
         except OSError:
             listener.close()
-    raise AgentError("ports", f"no TCP port from {first} to {last} is free")
+    raise AgentError(ErrorKind.PORTS, f"no TCP port from {first} to {last} is free")
 
 
 def _serve(listener: socket.socket, stream: bool) -> None:
-    listener.settimeout(_LONGEST_LIFE)
+    listener.settimeout(_LISTEN_TIMEOUT)
     with listener, suppress(OSError):
         while True:
             with suppress(ConnectionAbortedError):
@@ -66,14 +65,14 @@ def _serve(listener: socket.socket, stream: bool) -> None:
 
 
 def _send_zeros(connection: socket.socket) -> None:
-    block = bytes(_BLOCK)
+    block = bytes(_BLOCK_BYTES)
     with connection, suppress(OSError):
         connection.settimeout(5)
         while True:
             connection.sendall(block)
 
 
-def connect(session: Session, targets: List[Tuple[str, int]], timeout: float) -> List[Optional[str]]:
+def connect(targets: List[Tuple[str, int]], timeout: float) -> List[Optional[str]]:
     """For each target, None if it took the connection, or else what happened."""
     outcomes: List[Optional[str]] = []
     for start in range(0, len(targets), _AT_ONCE):
@@ -113,9 +112,9 @@ def _in_words(code: int) -> Optional[str]:
     return os.strerror(code).lower() if code else None
 
 
-def measure(session: Session, address: str, port: int, seconds: float) -> float:
+def measure(address: str, port: int, seconds: float) -> float:
     """Bytes a second from a peer that streams."""
-    buffer = bytearray(_BLOCK)
+    buffer = bytearray(_BLOCK_BYTES)
     with socket.socket() as connection:
         connection.settimeout(3)
         connection.connect((address, port))
@@ -124,3 +123,27 @@ def measure(session: Session, address: str, port: int, seconds: float) -> float:
         while time.monotonic() - began < seconds:
             received += connection.recv_into(buffer)
         return received / (time.monotonic() - began)
+
+
+def reaches(address: str, port: int, timeout: float) -> bool:
+    """Whether a machine answers at that address. One that refuses the connection is there, too."""
+    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
+        probe.settimeout(timeout)
+        try:
+            probe.connect((address, port))
+        except OSError as error:
+            return isinstance(error, ConnectionRefusedError)
+    return True
+
+
+def free_ports(count: int) -> List[int]:
+    first, last = RENDEZVOUS_PORTS
+    start, found = int.from_bytes(os.urandom(2), "big"), []
+    for offset in range(1000):
+        port = first + (start + offset) % (last + 1 - first)
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("", port))
+            found.append(port)
+        if len(found) == count:
+            return found
+    raise AgentError(ErrorKind.PORTS, f"no TCP port from {first} to {last} is free")

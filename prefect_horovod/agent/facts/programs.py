@@ -2,15 +2,17 @@
 
 import os
 import re
+from binascii import crc32
 from contextlib import suppress
-from typing import Any, Dict, List, Optional
+from typing import List, Optional
 
-from ..runtime.state import list_folder
-from ..server.session import Session
+from ..protocol import ProgramQuery, Programs
+from ..runtime.files import list_folder
 from .environment import Environment, native
 from .survey import parameter_files
+from .toolchain import search_path
 
-_LARGEST_SCRIPT = 64 << 20
+_LARGEST_SCRIPT_BYTES = 64 << 20
 _DAEMONS = ("orted", "prted", "hydra_pmi_proxy")
 _PYTHON = re.compile(r"python[\d.]*$")
 _SYSTEM_RECORDS = ("/etc/ld.so.cache", "/var/lib/dpkg/status")
@@ -18,32 +20,33 @@ _PACKAGE_RECORDS = ("-info", ".egg", ".egg-link", ".pth")
 _STACK = ("horovod", "mpi4py", "mxnet", "tensorflow", "torch")
 
 
-def locate(
-    environment: Environment, program: str, python: Optional[str], script: Optional[str], mpirun: str
-) -> Dict[str, Any]:
-    """`python` and `script` are those that the command names, if it does."""
+def locate(environment: Environment, query: ProgramQuery) -> Programs:
+    program, python, script = query.program, query.python, query.script
     path = environment.which(native(program))
     script_path = environment.path(native(script)) if script else None
     interpreter = _interpreter(path) if path and not python else None
     if interpreter is not None:  # The program is itself the script.
         script_path = path
         python = interpreter if _PYTHON.match(os.path.basename(interpreter)) else None
-    launcher = environment.which(mpirun)
+    launcher = environment.which(query.mpirun) if query.mpirun else None
     beside = [os.path.dirname(each) for each in (launcher, os.path.realpath(launcher))] if launcher else []
     parameters = parameter_files(environment, launcher)
     guess = None if python else environment.which("python3") or environment.which("python")
-    return {
-        "program": path,
-        "exists": path is not None or ("/" in program and os.path.exists(environment.path(native(program)))),
-        "interpreter": interpreter if interpreter and not environment.which(interpreter) else None,
-        "python": environment.which(native(python)) if python else guess,
-        "runs_python": python is not None,
-        "script": script_path,
-        "checksum": _checksum(script_path) if script_path else None,
-        "mpirun": launcher,
-        "daemons": _daemons(environment, beside) or _daemons(environment, [""]),
-        "site_ports": {name: value for name, value in parameters.items() if "_port" in name},
-    }
+    found = Programs(
+        program=path,
+        exists=path is not None or ("/" in program and os.path.exists(environment.path(native(program)))),
+        interpreter=interpreter if interpreter and not environment.which(interpreter) else None,
+        python=environment.which(native(python)) if python else guess,
+        runs_python=python is not None,
+        script=script_path,
+        checksum=_checksum(script_path) if script_path else None,
+        mpirun=launcher,
+        daemons=_daemons(environment, beside) or _daemons(environment, [""]),
+        site_ports={name: value for name, value in parameters.items() if "_port" in name},
+    )
+    stamps = _stamps(environment, found)
+    found.fingerprint = f"{len(stamps)}-{crc32(os.fsencode(' '.join(stamps))):08x}"
+    return found
 
 
 def _daemons(environment: Environment, folders: List[str]) -> List[str]:
@@ -68,14 +71,14 @@ def _checksum(path: str) -> Optional[str]:
     with suppress(OSError):
         if os.path.isfile(path):
             with open(path, "rb") as file:
-                return sha256(file.read(_LARGEST_SCRIPT)).hexdigest()
+                return sha256(file.read(_LARGEST_SCRIPT_BYTES)).hexdigest()
     return None
 
 
-def fingerprint(session: Session, environment: Environment, found: Dict[str, Any]) -> List[str]:
-    """Changes when a program is replaced or a package is installed, but not when Python writes bytecode."""
-    paths = [*_SYSTEM_RECORDS, *filter(None, (found["python"], found["mpirun"]))]
-    for folder in _package_folders(session, environment, found["python"]) if found["python"] else []:
+def _stamps(environment: Environment, found: Programs) -> List[str]:
+    """They change when a program is replaced or a package installed, but not when bytecode is written."""
+    paths = [*_SYSTEM_RECORDS, *filter(None, (found.python, found.mpirun))]
+    for folder in _package_folders(environment, found.python) if found.python else []:
         for name in list_folder(folder):
             if name.endswith(_PACKAGE_RECORDS):
                 paths.append(os.path.join(folder, name))
@@ -89,12 +92,10 @@ def fingerprint(session: Session, environment: Environment, found: Dict[str, Any
     return stamps
 
 
-def _package_folders(session: Session, environment: Environment, python: str) -> List[str]:
+def _package_folders(environment: Environment, python: str) -> List[str]:
     """Told from where Python lies, which saves starting it, unless it is a shim such as pyenv's."""
     if _interpreter(python) is not None:
-        from .toolchain import search_path
-
-        return search_path(session, environment, python)
+        return search_path(environment, python)
     variables = environment.variables
     prefixes = [os.path.dirname(os.path.dirname(each)) for each in (python, os.path.realpath(python))]
     prefixes += ["/usr/local"] if "/usr" in prefixes else []

@@ -2,19 +2,14 @@
 
 import os
 import resource
-from typing import Any, Dict, List, Optional
+from typing import Container, Dict, List, Optional
 
-from ..runtime.processes import everything, parse_environment, read_bytes
-from ..runtime.state import JOB_VARIABLE, list_folder
-from ..server.claims import jobs
-from ..server.session import Session
+from ..protocol import Leftover, Limits
+from ..runtime.files import list_folder, read_bytes
+from ..runtime.processes import everything, parse_environment
+from ..runtime.state import JOB_VARIABLE
 from .environment import Environment
 
-_LIMITS = {
-    "files": resource.RLIMIT_NOFILE,
-    "threads": resource.RLIMIT_NPROC,
-    "locked": resource.RLIMIT_MEMLOCK,
-}
 _MPI_PROGRAMS = (
     "orted",
     "prted",
@@ -29,11 +24,18 @@ _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "HOROVOD_RAN
 _LOGIND_FOLDERS = ("/usr/lib/systemd", "/run/systemd", "/etc/systemd")
 
 
-def limits(environment: Environment) -> Dict[str, Any]:
-    """None is unlimited."""
-    soft = {name: environment.limits[limit][0] for name, limit in _LIMITS.items()}
-    found = {name: None if value == resource.RLIM_INFINITY else value for name, value in soft.items()}
-    return dict(found, root=os.getuid() == 0, free_pids=_free_pids())
+def limits(environment: Environment) -> Limits:
+    def soft(limit: int) -> Optional[int]:
+        value = environment.limits[limit][0]
+        return None if value == resource.RLIM_INFINITY else value
+
+    return Limits(
+        files=soft(resource.RLIMIT_NOFILE),
+        threads=soft(resource.RLIMIT_NPROC),
+        locked=soft(resource.RLIMIT_MEMLOCK),
+        free_pids=_free_pids(),
+        root=os.getuid() == 0,
+    )
 
 
 def _free_pids() -> Optional[int]:
@@ -51,9 +53,8 @@ def _free_pids() -> Optional[int]:
     return min(free, default=None)
 
 
-def leftovers(session: Session, key: Optional[str]) -> List[Dict[str, Any]]:
+def leftovers(live_keys: Container[str]) -> List[Leftover]:
     """Ranks and MPI daemons of no live job of ours. Arguments are left out, since they may hold secrets."""
-    accounted_for = {key, *(job["key"] for job in jobs(session) if job["live"])} - {None}
     processes = {process.pid: process for process in everything()}
     ancestor = processes.pop(os.getpid(), None)
     while ancestor:  # The launcher itself may run under a scheduler's MPI.
@@ -63,8 +64,8 @@ def leftovers(session: Session, key: Optional[str]) -> List[Dict[str, Any]]:
         variables = parse_environment(read_bytes(f"/proc/{pid}/environ"))
         name = read_bytes(f"/proc/{pid}/comm").decode("utf-8", "replace").strip()
         is_mpi = name in _MPI_PROGRAMS or any(variable in variables for variable in _RANK_VARIABLES)
-        if is_mpi and variables.get(JOB_VARIABLE) not in accounted_for:
-            found.append({"pid": pid, "name": name, "stopped": process.state in "Tt"})
+        if is_mpi and variables.get(JOB_VARIABLE, "") not in live_keys:
+            found.append(Leftover(pid=pid, name=name, stopped=process.state in "Tt"))
     return found[:200]
 
 

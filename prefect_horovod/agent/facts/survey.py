@@ -3,15 +3,13 @@
 import glob
 import os
 import re
-import socket
-from contextlib import suppress
-from typing import Any, Dict, List, Optional
+from typing import Dict, List, Optional
 
-from ..errors import AgentError
-from ..runtime.processes import own_environment, read_bytes
-from ..runtime.state import list_folder, private_folder
-from ..server.session import Session
+from ..protocol import HostSurvey, SurveyHost
+from ..runtime.files import list_folder, read_bytes
+from .commands import run
 from .environment import Environment
+from .peers import free_ports
 
 _COMMAND_TIMEOUT = 12
 _FABRICS = "/sys/class/infiniband"
@@ -19,51 +17,32 @@ _PLUGIN_FOLDERS = ("/opt/amazon/ofi-nccl/lib*", "/opt/amazon/ofi-nccl/lib/*", "/
 _SYSTEM_FOLDERS = ("/usr/local/lib*", "/usr/lib*", "/usr/lib/*-linux-gnu")
 
 
-def for_launch(session: Session, name: str, mpirun: str, leads: bool, read: List[str]) -> Dict[str, Any]:
-    """`leads` says that mpirun will run here. `read` names the variables whose values are wanted."""
-    environment = session.environments[name]
-    path = environment.which(mpirun)
+def survey(environment: Environment, request: SurveyHost) -> HostSurvey:
+    path = environment.which(request.mpirun) if request.mpirun else None
     has_efa, secrets = bool(efa_devices()), environment.secrets()
-    return {
-        "mpirun": path,
-        "banner": mpi_banner(session, environment, path) if path and leads else "",
-        "free_port": _free_port() if leads else None,
-        "mpi_libraries": mpi_libraries(environment, mpirun),
-        "parameter_files": parameter_files(environment, path),
-        "variables": {
+    return HostSurvey(
+        mpirun=path,
+        banner=mpi_banner(environment, path) if path and request.leads else "",
+        free_ports=free_ports(2) if request.leads else [],
+        mpi_libraries=mpi_libraries(environment, request.mpirun) if request.mpirun else None,
+        parameter_files=parameter_files(environment, path),
+        variables={
             key: value
             for key, value in environment.variables.items()
-            if (key in read or key.startswith(("OMPI_MCA_", "PRTE_MCA_"))) and value not in secrets
+            if (key in request.read or key.startswith(("OMPI_MCA_", "PRTE_MCA_"))) and value not in secrets
         },
-        "gpus": _count_gpus(session, environment),
-        "has_rdma": bool(list_folder(_FABRICS)),
-        "has_efa": has_efa,
-        "efa_plugin": efa_plugin_version(environment) if has_efa else None,
-        "product": _read("/sys/class/dmi/id/product_name").strip(),
-    }
+        gpus=_count_gpus(environment),
+        has_rdma=bool(list_folder(_FABRICS)),
+        has_efa=has_efa,
+        efa_plugin=efa_plugin_version(environment) if has_efa else None,
+        product=_read("/sys/class/dmi/id/product_name").strip(),
+    )
 
 
-def for_dry_run(session: Session, name: str) -> Dict[str, Any]:
-    """How the job's environment differs from a log-in's."""
-    environment, login = session.environments[name], own_environment()
-    return {
-        "state": private_folder(session.state_dir, create=False),
-        "workdir": environment.workdir,
-        "set": {
-            key: environment.mask(value)
-            for key, value in environment.variables.items()
-            if login.get(key) != value and key not in ("_", "PWD", "OLDPWD", "SHLVL")
-        },
-        "names": sorted(environment.variables),
-    }
-
-
-def mpi_banner(session: Session, environment: Environment, mpirun: str) -> str:
-    from .commands import run
-
+def mpi_banner(environment: Environment, mpirun: str) -> str:
     # Some versions of Open MPI refuse root even this.
     variables = dict(environment.variables, OMPI_ALLOW_RUN_AS_ROOT="1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1")
-    output = run(session, [mpirun, "--version"], _COMMAND_TIMEOUT, variables, environment.workdir)
+    output = run([mpirun, "--version"], _COMMAND_TIMEOUT, variables, environment.workdir)
     return environment.mask((output.stdout + output.stderr).decode("utf-8", "replace"))[:2000]
 
 
@@ -117,7 +96,7 @@ def parameter_files(environment: Environment, mpirun: Optional[str]) -> Dict[str
     return dict(re.findall(r"""(?m)^[ \t]*(\w+)[ \t]*=[ \t]*["']?([^\s"'#]+)""", lines))
 
 
-def _count_gpus(session: Session, environment: Environment) -> int:
+def _count_gpus(environment: Environment) -> int:
     """By their device files, where there are any: nvidia-smi takes seconds on a large host, and can hang."""
     files = glob.glob("/dev/nvidia[0-9]*")
     if files:
@@ -125,19 +104,6 @@ def _count_gpus(session: Session, environment: Environment) -> int:
     tool = environment.which("nvidia-smi")
     if not tool:
         return 0
-    from .commands import run
-
     query = [tool, "--query-gpu=index", "--format=csv,noheader"]
-    output = run(session, query, _COMMAND_TIMEOUT, environment.variables)
+    output = run(query, _COMMAND_TIMEOUT, environment.variables)
     return len(re.findall(rb"(?m)^\d+", output.stdout))
-
-
-def _free_port() -> int:
-    """Below the range that the kernel hands out, so that MPI's own connections can't take it first."""
-    start = int.from_bytes(os.urandom(2), "big")
-    for offset in range(1000):
-        port = 20000 + (start + offset) % 10000
-        with socket.socket() as probe, suppress(OSError):
-            probe.bind(("", port))
-            return port
-    raise AgentError("ports", "no TCP port from 20000 to 29999 is free")

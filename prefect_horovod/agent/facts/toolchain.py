@@ -3,12 +3,12 @@
 import marshal
 import os
 import re
-from typing import Any, Dict, List, Optional
+from typing import List, Optional
 
-from ..errors import AgentError
 from ..inject.packages import MARK
-from ..runtime.processes import read_bytes
-from ..server.session import Session
+from ..messages import parse
+from ..protocol import AgentError, DescribeSoftware, ErrorKind, Python, Software
+from ..runtime.files import read_bytes
 from .commands import run
 from .environment import Environment, native
 from .survey import mpi_banner, mpi_libraries
@@ -22,43 +22,34 @@ _SYSTEM_LIBRARIES = (
 )
 
 
-def describe(
-    session: Session,
-    name: str,
-    python: Optional[str],
-    mpirun: str,
-    arguments: List[str],
-    probe: str,
-    timeout: float,
-) -> Dict[str, Any]:
-    """`probe` is the source of `packages`, which the job's Python runs with `arguments`."""
-    environment = session.environments[name]
-    path, variables = environment.which(mpirun), dict(environment.variables)
-    libraries = mpi_libraries(environment, mpirun)
+def describe(environment: Environment, request: DescribeSoftware) -> Software:
+    mpirun, variables = request.mpirun, dict(environment.variables)
+    path = environment.which(mpirun) if mpirun else None
+    libraries = mpi_libraries(environment, mpirun) if mpirun else None
     if libraries:  # As the ranks get it.
         variables["LD_LIBRARY_PATH"] = ":".join(filter(None, [libraries, variables.get("LD_LIBRARY_PATH")]))
-    found: Dict[str, Any] = {
-        "banner": mpi_banner(session, environment, path) if path else None,
-        "cuda": _library_version(environment, "libcudart.so", ["/usr/local/cuda/lib64"]),
-        "nccl": _library_version(environment, "libnccl.so", ["/usr/local/cuda/lib"]),
-    }
-    if python:
-        argv = [python, "-B", "-c", probe, *map(native, arguments)]
-        output = run(session, argv, timeout, variables, environment.workdir)
+    found = Software(
+        banner=mpi_banner(environment, path) if path else None,
+        cuda=_library_version(environment, "libcudart.so", ["/usr/local/cuda/lib64"]),
+        nccl=_library_version(environment, "libnccl.so", ["/usr/local/cuda/lib"]),
+    )
+    if request.python:
+        argv = [request.python, "-B", "-c", request.probe, *map(native, request.arguments)]
+        output = run(argv, request.timeout, variables, environment.workdir)
         # It reports before it loads MPI's library and again after, in case that is the end of it.
         reports = [
             line[len(MARK) :] for line in output.stdout.decode("latin-1").split("\n") if line.startswith(MARK)
         ]
         if reports:
-            found["python"] = marshal.loads(bytes.fromhex(reports[-1]))
+            found.python = parse(Python, marshal.loads(bytes.fromhex(reports[-1])))
         else:
             said = environment.mask(output.stderr.decode("utf-8", "replace")).strip().splitlines()[-1:]
-            found.update(python_status=output.status, python_said="".join(said)[:300])
+            found.python_status, found.python_said = output.status, "".join(said)[:300]
     return found
 
 
-def search_path(session: Session, environment: Environment, python: str) -> List[str]:
-    output = run(session, [python, "-m", "site"], _SHIM_TIMEOUT, environment.variables, environment.workdir)
+def search_path(environment: Environment, python: str) -> List[str]:
+    output = run([python, "-m", "site"], _SHIM_TIMEOUT, environment.variables, environment.workdir)
     return re.findall(r"^    '(.*)',$", os.fsdecode(output.stdout), re.MULTILINE)
 
 
@@ -78,24 +69,25 @@ def _library_version(environment: Environment, name: str, usual: List[str]) -> O
     return None
 
 
-def mca_parameters(session: Session, name: str, mpirun: str, timeout: float) -> List[str]:
+def mca_parameters(environment: Environment, mpirun: str, timeout: float) -> List[str]:
     """The names that this Open MPI knows. From version 5, those of its runtime are listed apart."""
-    environment = session.environments[name]
     folders = [os.path.dirname(mpirun), os.path.dirname(os.path.realpath(mpirun))]
     # A wrong value among the user's settings would keep a tool from listing that component.
     variables = {key: value for key, value in environment.variables.items() if "_MCA_" not in key}
 
     def listing(tool: str, *options: str) -> str:
         path = next(filter(None, (environment.which(os.path.join(folder, tool)) for folder in folders)), None)
-        return run(session, [path, *options], timeout, variables).stdout.decode("latin-1") if path else ""
+        return run([path, *options], timeout, variables).stdout.decode("latin-1") if path else ""
 
     names = set(re.findall(r":param:(\w+)", listing("ompi_info", "--all", "--parsable")))
     if not names:
-        raise AgentError("ompi_info", f"no ompi_info beside {mpirun} lists the parameters")
+        raise AgentError(ErrorKind.NO_TOOL, f"no ompi_info beside {mpirun} lists the parameters")
     if "plm" not in names:
         runtime = listing("prte_info", "--all")
         if not runtime:
-            raise AgentError("ompi_info", f"no prte_info beside {mpirun} lists the runtime's parameters")
+            raise AgentError(
+                ErrorKind.NO_TOOL, f"no prte_info beside {mpirun} lists the runtime's parameters"
+            )
         names.update(re.findall(r'"(\w+)"\s+\(current', runtime))
         names.update(" ".join(re.findall(r"synonyms:([\w\s,]+)", runtime)).replace(",", " ").split())
     return sorted(names)

@@ -4,8 +4,8 @@ import os
 import re
 from typing import Optional
 
-from .processes import Process, is_python, look_up, parse_environment, program, read_bytes, read_link
-from .state import list_folder
+from .files import list_folder, read_bytes, read_link
+from .processes import Process, is_python, look_up, parse_environment, program
 
 _LAUNCHER = re.compile(r"torchrun|torch\.distributed\.(?:run|launch)|accelerate|deepspeed|horovodrun")
 _MPI = ("mpirun", "mpiexec", "mpiexec.hydra", "orterun", "prterun")

@@ -4,6 +4,9 @@ import os
 from contextlib import suppress
 from typing import Dict, Iterable, List, NamedTuple, Optional
 
+from ..stored import ProcessId
+from .files import read_bytes, read_link
+
 
 class Process(NamedTuple):
     pid: int
@@ -11,15 +14,6 @@ class Process(NamedTuple):
     state: str
     born: int
     """In ticks since boot. Ids are reused, so only the two together name a process."""
-
-
-def read_bytes(path: str) -> bytes:
-    """A small file's content, or nothing if it is gone or closed to us."""
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read()
-    except OSError:
-        return b""
 
 
 def look_up(pid: int, born: Optional[int] = None) -> Optional[Process]:
@@ -32,10 +26,10 @@ def look_up(pid: int, born: Optional[int] = None) -> Optional[Process]:
     return process if born in (None, process.born) else None
 
 
-def identify(pid: int) -> List[int]:
+def identify(pid: int) -> ProcessId:
     """The arguments with which `look_up` finds this very process again."""
     process = look_up(pid)
-    return [pid, process.born if process else 0]
+    return pid, process.born if process else 0
 
 
 def everything() -> List[Process]:
@@ -76,13 +70,6 @@ def with_variable(name: str, value: str, among: Iterable[Process]) -> List[Proce
 def alive(among: Iterable[Process]) -> List[Process]:
     """Those that are still there, as they are now."""
     return [found for found in (look_up(each.pid, each.born) for each in among) if found]
-
-
-def read_link(path: str) -> str:
-    try:
-        return os.readlink(path)
-    except OSError:
-        return ""
 
 
 def program(pid: int) -> str:

@@ -1,15 +1,22 @@
-"""What mpirun starts for each rank. It sets the rank's variables and runs the command under the wrapper."""
+"""Runs one rank: it sets the rank's variables, and runs the job's command under a wrapper."""
 
 import os
 import sys
 from typing import Dict
 
+from ..stored import rank_name
+from .masking import secret_values
 from .processes import own_environment
-from .secret_names import secret_values
 from .state import AttemptFolder
 from .wrapper import Wrapper
 
 FOLDER_VARIABLE = "PREFECT_HOROVOD_ATTEMPT_DIR"
+# Paths differ between hosts, but mpirun has one command for all, so each daemon's environment holds them.
+_RUN = 'exec "$PREFECT_HOROVOD_PYTHON" -IS "$PREFECT_HOROVOD_WRAPPER"'
+RANK_COMMAND = ["/bin/sh", "-c", _RUN]
+"""Runs the rank that mpirun names in its environment."""
+ALL_RANKS_COMMAND = ["/bin/sh", "-c", _RUN + " all"]
+"""Runs all of a host's ranks."""
 _SAVED_PREFIX = "PREFECT_HOROVOD_SAVED_"
 # mpirun puts its own folder first in PATH, which would swap the job's Python for the system's, and its
 # daemon has a TMPDIR that we remove afterwards, and a setting for hwloc. Ranks get the job's own values back.
@@ -30,31 +37,32 @@ def _restore_variables(env: Dict[str, str]) -> None:
         env[os.fsdecode(bytes.fromhex(saved[len(_SAVED_PREFIX) :]))] = env.pop(saved)
 
 
+def rank_of_mpirun() -> int:
+    """The number that mpirun has given to this process."""
+    return next(int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ)
+
+
+def run_rank(attempt: AttemptFolder, rank: int) -> int:
+    """Returns once it and all that it started are gone, with its status as a shell would give it."""
+    plan, env = attempt.plan, own_environment()
+    if rank not in plan.ranks:
+        sys.exit(f"prefect-horovod: mpirun put rank {rank} on a host that was to have {plan.ranks}")
+    _restore_variables(env)
+    os.chdir(plan.workdir)
+    env["PWD"] = plan.workdir
+    wrapper = Wrapper(attempt, rank_name(rank), secret_values(env, plan.secret_names, plan.plain_names))
+    wrapper.start(plan.command, _rank_environment(attempt, env, rank))
+    return wrapper.wait()
+
+
 def _rank_environment(attempt: AttemptFolder, env: Dict[str, str], rank: int) -> Dict[str, str]:
-    ranks = attempt.plan["ranks"]
-    env.update(attempt.plan["variables"])
-    env.update(RANK=str(rank), LOCAL_RANK=str(ranks.index(rank)), LOCAL_WORLD_SIZE=str(len(ranks)))
-    for name, value in attempt.plan["defaults"].items():
+    plan = attempt.plan
+    env.update(plan.variables)
+    env.update(RANK=str(rank), LOCAL_RANK=str(plan.ranks.index(rank)), LOCAL_WORLD_SIZE=str(len(plan.ranks)))
+    for name, value in plan.defaults.items():
         env.setdefault(name, value)
-    env["PREFECT_HOROVOD_NOTES"] = attempt.notes(f"rank-{rank}")
+    env["PREFECT_HOROVOD_NOTES"] = attempt.hook_events(rank_name(rank))
     env["PREFECT_HOROVOD_STACKS"] = attempt.stacks
     hooks = os.path.join(attempt.job.code, "hooks")
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [hooks, env.get("PYTHONPATH")]))
     return env
-
-
-def main() -> None:
-    env = own_environment()
-    _restore_variables(env)
-    attempt = AttemptFolder(env[FOLDER_VARIABLE])
-    rank = next(int(env[name]) for name in _RANK_VARIABLES if name in env)
-    if rank not in attempt.plan["ranks"]:
-        sys.exit(
-            f"prefect-horovod: mpirun put rank {rank} on a host that was to have {attempt.plan['ranks']}"
-        )
-    os.chdir(attempt.plan["workdir"])
-    env["PWD"] = attempt.plan["workdir"]
-    secrets = secret_values(env, attempt.plan["secret_names"], attempt.plan["plain_names"])
-    wrapper = Wrapper(attempt, f"rank-{rank}", secrets)
-    wrapper.start(attempt.plan["command"], _rank_environment(attempt, env, rank))
-    sys.exit(wrapper.wait())

@@ -2,96 +2,49 @@
 
 import os
 import signal
-import threading
 import time
 from contextlib import suppress
-from functools import partial
-from typing import Any, Callable, List, TypeVar
+from typing import Callable, Iterator, List, Optional
 
+from ..stored import Ending, StopState
 from . import processes
-from .mpich_cleanup import remove_litter
+from .files import remove_tree
+from .mpich_cleanup import remove_mpich_files
 from .processes import Process
-from .state import JOB_VARIABLE, AttemptFolder, JobFolder, find_job, remove_tree
+from .state import JOB_VARIABLE, AttemptFolder, JobFolder
 from .termination import Termination
 
-Session = Any
 KILL_TIMEOUT = 5
 _RESTORE_TIMEOUT = 2
-_LONGEST_SWEEP_SECONDS = 30
-
-T = TypeVar("T")
-
-
-def ranks(session: Session, key: str, grace: float, reason: str, silence: float) -> None:
-    """The first half of stopping. Wrappers stay, so that mpirun can't cut another host's grace short.
-
-    `reason` and `silence` are kept for a launcher that finds the attempt half stopped.
-    """
-    job = session.job(key)
-    _see_through(session, lambda: end_ranks(job, grace, reason=reason, silence=silence), grace)
-
-
-def the_rest(session: Session, key: str) -> List[int]:
-    """The second half. Returns the ids of the processes that even SIGKILL didn't end."""
-    return _see_through(session, partial(sweep, session.job(key)))
-
-
-def by_request(session: Session, key: str) -> bool:
-    """Like `ranks`, without taking command: a launcher sees the job as cancelled. False if it isn't here."""
-    job = find_job(session.state_dir, key)
-    if job:
-        _see_through(session, partial(_end_for, job, "cancelled"), _grace(job))
-    return job is not None
-
-
-def the_rest_by_request(session: Session, key: str) -> List[int]:
-    job = find_job(session.state_dir, key)
-    return _see_through(session, partial(sweep, job)) if job else []
-
-
-def _see_through(session: Session, work: Callable[[], T], grace: float = 0) -> T:
-    """The agent stays for it even if its launcher goes."""
-    done = threading.Event()
-
-    def wait() -> None:
-        done.wait(grace + _LONGEST_SWEEP_SECONDS)
-
-    session.at_exit.append(wait)
-    try:
-        return work()
-    finally:
-        done.set()
-        session.at_exit.remove(wait)
 
 
 def end_lease(job: JobFolder) -> None:
-    until = time.monotonic() + _grace(job)
-    _end_for(job, "lease_ended")
-    # Once this host is swept, mpirun ends the ranks of the others, which may still be saving.
+    until = time.monotonic() + grace_of(job)
+    end_for(job, "lease_ended")
+    # Once all is killed here, mpirun ends the ranks of the other hosts, which may still be saving.
     time.sleep(max(0, until - time.monotonic()))
-    sweep(job)
+    kill_all(job)
 
 
-def _end_for(job: JobFolder, reason: str) -> None:
+def end_for(job: JobFolder, reason: str) -> None:
+    """Stop the ranks with no launcher's order, and leave word of why."""
     with suppress(OSError):
-        job.ending.write({"reason": reason, "at": time.monotonic()})
-    end_ranks(job, _grace(job), reason=reason)
+        job.ending.write(Ending(reason=reason, at=time.monotonic()))
+    stop_ranks(job, grace_of(job), reason)
 
 
-def _grace(job: JobFolder) -> float:
-    return float(max((attempt.plan.get("grace", 0) for attempt in job.attempts()), default=0))
+def grace_of(job: JobFolder) -> float:
+    return max((attempt.plan.grace for attempt in job.attempts() if attempt.found_plan), default=0)
 
 
-def end_ranks(job: JobFolder, grace: float, **why: Any) -> None:
+def stop_ranks(job: JobFolder, grace: float, reason: str, silence: Optional[float] = None) -> None:
+    """SIGTERM, and SIGKILL after the grace. A stop that has begun keeps its deadline, if that is sooner."""
     _wait_for_files(job)
-    phases = [attempt.phase.read() for attempt in job.attempts()]
-    deadline = min([time.monotonic() + grace, *(phase["kill_at"] for phase in phases if "kill_at" in phase)])
-    _enter_phase(job, "stopping", **why)
-    for attempt in job.attempts():
-        with suppress(OSError):
-            attempt.phase.write(dict(attempt.phase.read(), kill_at=deadline))
+    begun = list(filter(None, (attempt.stop_state.read() for attempt in job.attempts())))
+    deadline = min([time.monotonic() + grace, *(state.kill_at for state in begun if state.kill_at)])
+    _note_stopping(job, reason, silence, deadline)
     # A second SIGTERM could cut short the save that the first began.
-    terminations = [] if any(phases) else _terminations(job)
+    terminations = [] if begun else _terminations(job)
     while True:
         terminations = [termination for termination in terminations if termination.advance()]
         # What a rank starts in order to save its last checkpoint shares its grace.
@@ -106,8 +59,8 @@ def end_ranks(job: JobFolder, grace: float, **why: Any) -> None:
 
 
 def freeze(job: JobFolder) -> None:
-    """Keep the ranks from writing until a sweep or the lease ends them. On SIGTERM they would save."""
-    _enter_phase(job, "stopping", reason="host_lost")
+    """Keep the ranks from writing until a launcher or the lease ends them. On SIGTERM they would save."""
+    _note_stopping(job, "host_lost")
     wrappers = _pids(_wrappers(job))
     for _ in range(3):  # A process can fork between our look and our signal.
         for process in _job_processes(job):
@@ -115,12 +68,13 @@ def freeze(job: JobFolder) -> None:
                 processes.send(process, signal.SIGSTOP)
 
 
-def sweep(job: JobFolder) -> List[int]:
+def kill_all(job: JobFolder) -> List[int]:
     """Kill all that is left, and give the ids of what won't die. Only /proc can say that nothing is."""
     if not job.attempts() and not job.has_processes():
         return []
     _wait_for_files(job)
-    _enter_phase(job, "released")
+    for state in _changing_stop_states(job):
+        state.released = state.released or time.monotonic()
     # Wrappers leave by themselves, and only after they have written all the output.
     _kill(lambda: _rank_processes(job))
     _wait_for(_others(_wrappers(job, ranks_only=True)), 2)
@@ -136,32 +90,46 @@ def sweep(job: JobFolder) -> List[int]:
 def remove_temporary_files(attempt: AttemptFolder) -> None:
     remove_tree(attempt.scratch)
     remove_tree(attempt.job.shared_memory)
-    remove_litter(attempt)
+    remove_mpich_files(attempt)
 
 
 def _wait_for_files(job: JobFolder) -> None:
     """If a cleaner has just taken those that name the wrappers, the wrappers are about to put them back."""
     deadline = time.monotonic() + _RESTORE_TIMEOUT
     while (
-        not any(each.plan for each in job.attempts()) and time.monotonic() < deadline and job.has_processes()
+        not any(each.found_plan for each in job.attempts())
+        and time.monotonic() < deadline
+        and job.has_processes()
     ):
         time.sleep(0.1)
 
 
-def _enter_phase(job: JobFolder, phase: str, **details: Any) -> None:
+def _note_stopping(
+    job: JobFolder, reason: str, silence: Optional[float] = None, kill_at: Optional[float] = None
+) -> None:
+    for state in _changing_stop_states(job):
+        if state.stopping is None:
+            state.stopping, state.reason, state.silence = time.monotonic(), reason, silence
+        state.kill_at = kill_at or state.kill_at
+
+
+def _changing_stop_states(job: JobFolder) -> Iterator[StopState]:
+    """Each attempt's, which is written back once the caller has changed it."""
     for attempt in job.attempts():
+        state = (attempt.stop_state.read() or StopState()).copy()
+        yield state
         with suppress(OSError):
-            attempt.phase.write({phase: time.monotonic(), **details, **attempt.phase.read()})
+            attempt.stop_state.write(state)
 
 
 def _terminations(job: JobFolder) -> List[Termination]:
     everything, found = processes.everything(), []
     for attempt in job.attempts():
         for name in attempt.rank_names():
-            wrapper = attempt.wrapper(name)
-            if wrapper:
+            wrapper, state = attempt.wrapper(name), attempt.state(name).read()
+            if wrapper and state:
                 family = processes.with_descendants([wrapper], everything)[1:]
-                found.append(Termination(family, command=attempt.state(name).read()["child"][0]))
+                found.append(Termination(family, command=state.child[0]))
     return found
 
 

@@ -7,7 +7,8 @@ import signal
 from typing import Iterable, List
 
 from . import processes
-from .processes import Process, read_link
+from .files import read_link
+from .processes import Process
 
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish")
 

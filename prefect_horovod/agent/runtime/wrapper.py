@@ -13,11 +13,13 @@ import time
 from contextlib import suppress
 from typing import Any, Callable, Dict, List, Optional
 
+from ..messages import parse_stored
+from ..stored import HookEvent, ProcessState, rank_name
 from .inner_launchers import separate_launcher
 from .masking import Masker, mask
 from .processes import identify
 from .state import AttemptFolder
-from .upkeep import Upkeep, restore_file
+from .upkeep import Upkeep
 
 with suppress(ImportError):
     import ctypes
@@ -29,38 +31,42 @@ _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _SIGNAL_INFO = struct.Struct("12xI112x")  # The sender's id, in a signalfd_siginfo.
 # Of the log's end, for when its file is deleted before the launcher has copied it.
 _KEPT_BYTES = 1 << 16
+_ENDINGS = ("raised", "thread_raised", "exiting", "exiting_with")  # Fields of ProcessState.
 
 
 class Wrapper:
+    """For a rank, a leader or a daemon, by its `name` in the attempt."""
+
+    _state: ProcessState
+
     def __init__(self, attempt: AttemptFolder, name: str, secrets: List[str]) -> None:
         self._attempt = attempt
         self._name = name
-        self._is_rank = name.startswith("rank-")
+        self._is_rank = name in attempt.rank_names()
         self._secrets = secrets
         self._masker = Masker(secrets)
         self._log = attempt.log(name)
         self._written = 0
         self._recent = b""
-        self._state: Dict[str, Any] = {}
         self._told_to_end = False
-        self._notes = b""
+        self._unread_events = b""
         self._has_folder = True
 
     def start(self, argv: List[str], env: Dict[str, str]) -> None:
         _adopt_orphans()
         self._upkeep = Upkeep(self._attempt, self._is_rank)
-        self._bell = self._attempt.open_bell()
-        self._wake_up = self._catch_signals()
+        self._wakeup_fifo = self._attempt.open_wakeup_fifo()
+        self._signal_pipe = self._catch_signals()
         self._output, pipe = os.pipe()
         os.set_blocking(self._output, False)
         with suppress(OSError):
             fcntl.fcntl(self._output, _F_SETPIPE_SZ, _PIPE_SIZE)
         self._sources: Dict[int, Callable[[], Any]] = {
             self._output: self._copy_output,
-            self._wake_up: self._take_wake_up,
+            self._signal_pipe: self._take_signals,
         }
         if self._is_rank:
-            self._open_notes()
+            self._open_hook_events()
         self._senders = _signal_senders()
         if self._senders is not None:
             self._sources[self._senders] = self._take_senders
@@ -68,7 +74,10 @@ class Wrapper:
         if not self._child:
             _become(argv, env, pipe)
         os.close(pipe)
-        self._record(wrapper=identify(os.getpid()), child=identify(self._child), started=time.monotonic())
+        self._state = ProcessState(
+            wrapper=identify(os.getpid()), child=identify(self._child), started=time.monotonic()
+        )
+        self._save()
 
     def wait(self) -> int:
         """Until the program and all that it started are gone. Returns its status as a shell would."""
@@ -85,23 +94,22 @@ class Wrapper:
         self._drain()
         if self._upkeep.ender and not self._is_rank:
             self._upkeep.ender.join()
-        if self._state["signal"]:
-            return int(128 + self._state["signal"])
-        # So that mpirun's own status of 0 says that every rank has finished.
-        was_stopped = (
-            self._told_to_end or self._upkeep.phase.get("stopping", float("inf")) < self._state["ended"]
-        )
-        return self._state["exit_code"] or (128 + signal.SIGTERM if was_stopped else 0)
+        if self._state.signal:
+            return 128 + self._state.signal
+        # So that the leader's own status of 0 says that every rank has finished.
+        stopping = self._upkeep.stop_state.stopping
+        was_stopped = self._told_to_end or (stopping is not None and stopping < (self._state.ended or 0))
+        return self._state.exit_code or (128 + signal.SIGTERM if was_stopped else 0)
 
     def _ended(self) -> bool:
-        return "ended" in self._state
+        return self._state.ended is not None
 
     def _must_stay(self) -> bool:
         """If a failed rank's wrapper left, mpirun would kill the others before their stacks are taken."""
         if not self._is_rank or self._told_to_end or not self._has_folder:
             return False
-        phase = self._upkeep.phase
-        return not phase.get("released") and (self._state["exit_code"] != 0 or "stopping" in phase)
+        stop = self._upkeep.stop_state
+        return not stop.released and (self._state.exit_code != 0 or stop.stopping is not None)
 
     def _reap(self) -> bool:
         """Collect the children that have ended, and say whether any are left."""
@@ -116,12 +124,11 @@ class Wrapper:
             if pid == self._child:
                 ended = time.monotonic()
                 self._drain()
-                self._record(
-                    ended=ended,
-                    exit_code=os.WEXITSTATUS(status) if os.WIFEXITED(status) else None,
-                    signal=os.WTERMSIG(status) if os.WIFSIGNALED(status) else None,
-                    told_to_end=self._told_to_end,
-                )
+                state = self._state
+                state.ended, state.told_to_end = ended, self._told_to_end
+                state.exit_code = os.WEXITSTATUS(status) if os.WIFEXITED(status) else None
+                state.signal = os.WTERMSIG(status) if os.WIFSIGNALED(status) else None
+                self._save()
 
     def _catch_signals(self) -> int:
         """mpirun signals the whole process group, so the program gets its own copy of each."""
@@ -136,8 +143,8 @@ class Wrapper:
         if number in _ENDING_SIGNALS:
             self._told_to_end = True
 
-    def _take_wake_up(self) -> None:
-        os.read(self._wake_up, 1024)
+    def _take_signals(self) -> None:
+        os.read(self._signal_pipe, 1024)
         self._note_being_told()
 
     def _take_senders(self) -> None:
@@ -149,8 +156,9 @@ class Wrapper:
         self._note_being_told()
 
     def _note_being_told(self) -> None:
-        if self._told_to_end and not self._ended() and not self._state.get("told_to_end"):
-            self._record(told_to_end=True)  # SIGKILL may follow before the program ends.
+        if self._told_to_end and not self._ended() and not self._state.told_to_end:
+            self._state.told_to_end = True
+            self._save()  # SIGKILL may follow before the program ends.
 
     def _copy_output(self) -> bool:
         try:
@@ -169,7 +177,7 @@ class Wrapper:
             if not self._copy_output():
                 break
         if self._is_rank:
-            self._take_notes()
+            self._take_hook_events()
 
     def _store(self, data: bytes) -> None:
         offset, self._written = self._written, self._written + len(data)
@@ -181,69 +189,68 @@ class Wrapper:
         except FileNotFoundError:
             self._restore()
         except OSError:
-            self._record(dropped_until=self._written)
-        self._ring()
+            self._state.dropped_until = self._written
+            self._save()
+        self._wake_agent()
 
     def _restore(self) -> None:
         """Put back this wrapper's own files, if a cleaner of /tmp has taken them."""
         self._has_folder = self._upkeep.restore()
         if not self._has_folder:
             return
-        cell = self._attempt.state(self._name)
         with suppress(OSError):
-            if not os.path.exists(cell.path):
-                restore_file(cell.path, cell.content(self._state))
+            self._attempt.state(self._name).restore(self._state)
             if self._log.is_lost():
                 self._log = self._attempt.log(self._name)
                 self._log.write(self._written - len(self._recent), self._recent)
-            if self._is_rank and not os.path.exists(self._attempt.notes(self._name)):
-                os.mkfifo(self._attempt.notes(self._name), 0o600)
-                former = self._notes_pipe
-                self._open_notes()
+            if self._is_rank and not os.path.exists(self._attempt.hook_events(self._name)):
+                os.mkfifo(self._attempt.hook_events(self._name), 0o600)
+                former = self._events_pipe
+                self._open_hook_events()
                 del self._sources[former]
                 os.close(former)
 
-    def _open_notes(self) -> None:
-        self._notes_pipe = os.open(self._attempt.notes(self._name), os.O_RDWR | os.O_NONBLOCK)
-        self._sources[self._notes_pipe] = self._take_notes
+    def _open_hook_events(self) -> None:
+        self._events_pipe = os.open(self._attempt.hook_events(self._name), os.O_RDWR | os.O_NONBLOCK)
+        self._sources[self._events_pipe] = self._take_hook_events
 
-    def _take_notes(self) -> None:
+    def _take_hook_events(self) -> None:
         """What the hooks inside the rank's Python saw: a line of JSON each."""
         with suppress(BlockingIOError):
-            self._notes += os.read(self._notes_pipe, 1 << 16)
-        *lines, self._notes = self._notes.split(b"\n")
+            self._unread_events += os.read(self._events_pipe, 1 << 16)
+        *lines, self._unread_events = self._unread_events.split(b"\n")
         for line in lines:
             with suppress(ValueError, KeyError):
-                note = json.loads(line.decode())
-                if note["kind"] == "launched":
-                    self._stop_a_separate_training(note)
-                    continue
-                for field, most in (("message", 300), ("traceback", 3000)):
-                    if field in note:
-                        text = mask(note[field], self._secrets)
-                        note[field] = text[:most] if field == "message" else text[-most:]
-                self._record(**{note.pop("kind"): dict(note, at=time.monotonic())})
+                said = json.loads(line.decode())
+                if said["kind"] == "launched":
+                    self._stop_a_separate_training(said["pid"], said["parent"], said["nodes"])
+                elif said["kind"] in _ENDINGS:
+                    event = parse_stored(HookEvent, dict(said, at=time.monotonic()))
+                    event.message = mask(event.message, self._secrets)[:300]
+                    event.traceback = mask(event.traceback, self._secrets)[-3000:]
+                    setattr(self._state, said["kind"], event)
+                    self._save()
 
-    def _stop_a_separate_training(self, note: Dict[str, Any]) -> None:
+    def _stop_a_separate_training(self, pid: int, parent: int, nodes: Optional[str]) -> None:
         """At once, before it can write where the first rank's does."""
-        launcher = self._name != "rank-0" and separate_launcher(note["parent"], note["nodes"], os.getpid())
+        launcher = None if self._name == rank_name(0) else separate_launcher(parent, nodes, os.getpid())
         if launcher:
             with suppress(OSError):
-                os.kill(note["pid"], signal.SIGKILL)
-            self._record(inner_launcher=launcher)
+                os.kill(pid, signal.SIGKILL)
+            self._state.inner_launcher = launcher
+            self._save()
 
-    def _record(self, **changes: Any) -> None:
-        self._state.update(changes)
+    def _save(self) -> None:
         with suppress(OSError):
             if not os.path.exists(self._attempt.plan_file):
                 self._restore()
             if self._has_folder:
                 self._attempt.state(self._name).write(self._state)
-        self._ring()
+        self._wake_agent()
 
-    def _ring(self) -> None:
+    def _wake_agent(self) -> None:
         with suppress(OSError):  # It is full if no agent listens.
-            os.write(self._bell, b".")
+            os.write(self._wakeup_fifo, b".")
 
 
 def _signal_senders() -> Optional[int]:

@@ -9,21 +9,24 @@ import stat
 import threading
 import time
 from contextlib import suppress
-from typing import Any, Dict, List, Optional, Set, Tuple
+from typing import Dict, List, Optional, Set, Tuple
 
 from ..facts.environment import Environment
+from ..protocol import FileGrowth
 from ..runtime import processes
+from ..runtime.files import list_folder, read_bytes
 from ..runtime.inner_launchers import launcher_of
-from ..runtime.processes import Process, read_bytes
-from ..runtime.state import AttemptFolder, list_folder
+from ..runtime.processes import Process
+from ..runtime.state import AttemptFolder
+from ..stored import rank_name
 from .follow import Follower
 from .stacks import script_process
 
-_INTERVAL = 0.5
-_SAMPLE = 2048
+_LOOK_EVERY_SECONDS = 0.5
+_SAMPLE_BYTES = 2048
 # Looking through /proc for open files is the costly part. It gets this share of one core at most.
 _SEARCH_SHARE = 0.003
-_LONGEST_BETWEEN_SEARCHES = 15
+_LONGEST_PAUSE_SECONDS = 15
 _NOT_THE_JOBS = ("/dev/", "/proc/", "/sys/", "/memfd:")
 # Weights & Biases records system metrics all through a hang.
 _ALWAYS_GROWING = "/wandb/"
@@ -33,15 +36,17 @@ _DATA_FILES = (".bin", ".ckpt", ".h5", ".npy", ".npz", ".params", ".pkl", ".pt",
 
 
 class Activity:
+    """One attempt's. It also finds each rank's script, and any launcher that a rank runs."""
+
     def __init__(self, attempt: AttemptFolder, environment: Optional[Environment]) -> None:
-        self.scripts: Dict[str, Process] = {}
-        self.inner_launchers: Dict[str, str] = {}
+        self.scripts: Dict[int, Process] = {}
+        self.inner_launchers: Dict[int, str] = {}
         self._attempt = attempt
         self._follower: Optional[Follower] = None
-        if environment and environment.knows_all_secrets and attempt.plan.get("files"):
+        if environment and environment.knows_all_secrets and attempt.found_plan and attempt.plan.files:
             self._follower = Follower(attempt, environment)
-        self._files: Dict[str, Tuple[str, int]] = {}  # By path: the rank that writes it, and its size.
-        self._growth: Dict[str, Dict[str, Any]] = {}
+        self._files: Dict[str, Tuple[int, int]] = {}  # By path: the rank that writes it, and its size.
+        self._growth: Dict[str, FileGrowth] = {}
         self._wanted_until = 0.0
         self._thread: Optional[threading.Thread] = None
 
@@ -51,7 +56,7 @@ class Activity:
             self._thread = threading.Thread(target=self._run, daemon=True)
             self._thread.start()
 
-    def take(self) -> List[Dict[str, Any]]:
+    def take(self) -> List[FileGrowth]:
         """The files that grew since the last call, each with the end of what was added, if that is text."""
         return [self._growth.pop(path) for path in list(self._growth)]
 
@@ -62,14 +67,15 @@ class Activity:
     def _run(self) -> None:
         next_search = 0.0
         while time.monotonic() < self._wanted_until:
-            time.sleep(_INTERVAL)
-            if self._attempt.job.claim.read().get("agent") != os.getpid():
+            time.sleep(_LOOK_EVERY_SECONDS)
+            claim, plan = self._attempt.job.claim.read(), self._attempt.found_plan
+            if not (claim and plan and claim.agent == os.getpid()):
                 return
             if time.monotonic() >= next_search:
                 before = time.process_time()
                 self._search()
-                pause = min((time.process_time() - before) / _SEARCH_SHARE, _LONGEST_BETWEEN_SEARCHES)
-                next_search = time.monotonic() + min(pause, self._attempt.plan.get("look_every", pause))
+                pause = min((time.process_time() - before) / _SEARCH_SHARE, _LONGEST_PAUSE_SECONDS)
+                next_search = time.monotonic() + min(pause, plan.look_every or pause)
             self._measure()
             if self._follower:
                 self._follower.copy()
@@ -78,24 +84,23 @@ class Activity:
         announced = list_folder(self._attempt.stacks)
         everything = processes.everything()
         still_open: Set[str] = set()
-        for name in self._attempt.rank_names():
-            wrapper = self._attempt.wrapper(name)
+        for rank in self._attempt.ranks():
+            wrapper = self._attempt.wrapper(rank_name(rank))
             family = processes.with_descendants([wrapper], everything)[1:] if wrapper else []
             if family:
-                self.scripts[name] = script_process(family)
-            if wrapper and name != "rank-0":
+                self.scripts[rank] = script_process(family)
+            if wrapper and rank != 0:
                 for process in family[1:]:
                     launcher = launcher_of(process, wrapper.pid)
                     if launcher:
-                        self.inner_launchers[name] = launcher
+                        self.inner_launchers[rank] = launcher
             for process in family:
                 for path in _written_by(process.pid):
                     if not path.startswith((*_NOT_THE_JOBS, self._attempt.job.path)):
                         still_open.add(path)
-                        self._files.setdefault(path, (name, -1))
-        for path in list(self._files)[
-            :-256
-        ]:  # Closed files stay a while: some logs are opened for each line.
+                        self._files.setdefault(path, (rank, -1))
+        # Closed files stay a while: some logs are opened for each line.
+        for path in list(self._files)[:-256]:
             if path not in still_open:
                 del self._files[path]
         for pid in set(announced).difference(str(process.pid) for process in everything):
@@ -103,14 +108,14 @@ class Activity:
                 os.unlink(os.path.join(self._attempt.stacks, pid))
 
     def _measure(self) -> None:
-        for path, (name, known) in list(self._files.items()):
+        for path, (rank, known) in list(self._files.items()):
             try:
                 found = os.stat(path)
-                self._files[path] = (name, found.st_size)
+                self._files[path] = (rank, found.st_size)
                 grew = found.st_size != known if known >= 0 else time.time() - found.st_mtime < 30
                 if grew and found.st_size and stat.S_ISREG(found.st_mode) and _ALWAYS_GROWING not in path:
                     text = _added_text(path, known if known < found.st_size else 0, found.st_size)
-                    self._growth[path] = {"name": name, "path": path, "text": text}
+                    self._growth[path] = FileGrowth(rank=rank, path=path, text=text)
             except OSError:
                 del self._files[path]
 
@@ -129,7 +134,7 @@ def _written_by(pid: int) -> List[str]:
 
 def _added_text(path: str, old_size: int, size: int) -> Optional[str]:
     """None for what isn't text, such as a checkpoint."""
-    start = max(0, old_size, size - _SAMPLE)
+    start = max(0, old_size, size - _SAMPLE_BYTES)
     with open(path, "rb") as file:
         file.seek(start)
         added = file.read(size - start)

@@ -1,123 +1,104 @@
-"""Who commands a job on this host, and which jobs hold the host."""
+"""Answers requests about who commands a job on this host, and which jobs hold the host."""
 
 import fcntl
-import json
 import os
 import signal
 import time
 from contextlib import contextmanager, suppress
-from typing import Any, Dict, Iterator, List, Optional
+from typing import Iterator, List
 
-from ..errors import AgentError
-from ..runtime import processes, stop
-from ..runtime.state import (
-    JobFolder,
+from .. import protocol
+from ..protocol import AgentError, ErrorKind
+from ..runtime import processes
+from ..runtime.files import read_bytes, remove_tree, replace_file
+from ..runtime.state import JobFolder
+from ..stored import FORMAT, Claim
+from .jobs import (
+    ClaimedJob,
+    describe_jobs,
     find_job,
     job_folders,
     private_folder,
-    read_json,
-    remove_tree,
-    replace_file,
+    refuse_if_busy,
+    refuse_if_newer,
+    superseded_by,
 )
 from .session import Session
 
-# The key of a preflight's trial launch starts with this, and then with the key of the job that it is for.
-TRIAL_PREFIX = "trial-"
 # How long the record of a job that ended unseen waits for a launcher to collect it.
-KEEP_UNCOLLECTED = 14 * 24 * 3600
+KEEP_UNCOLLECTED_SECONDS = 14 * 24 * 3600
 
 
-def jobs(session: Session) -> List[Dict[str, Any]]:
-    """Every job that this user has on the host. `live` ones have processes or a launcher."""
-    described = []
-    for job in job_folders(session.state_dir):
-        claim, running = job.claim.read(), job.is_running()
-        if claim:
-            described.append(
-                {
-                    "key": job.key,
-                    "label": claim["label"],
-                    "owner": claim["owner"],
-                    "running": running,
-                    "live": running or _has_launcher(job),
-                    "ending": job.ending.read().get("reason"),
-                }
-            )
-    return described
+@protocol.ListJobs.handler
+def list_jobs(session: Session, request: protocol.ListJobs) -> List[protocol.JobInfo]:
+    return describe_jobs(session.state_dir)
 
 
-def other_jobs(session: Session, key: Optional[str]) -> List[Dict[str, Any]]:
-    """The live jobs besides `key`. A trial launch that nobody waits for any more is ended here."""
-    for job in job_folders(session.state_dir):
-        is_trial = job.key.startswith(TRIAL_PREFIX) and job.key != key and job.attempts()
-        is_spent = is_trial and (job.key.startswith(f"{TRIAL_PREFIX}{key}_") or not _has_launcher(job))
-        if is_spent and not stop.sweep(job):
-            remove_tree(job.path)
-    return [job for job in jobs(session) if job["live"] and job["key"] != key]
+@protocol.RefuseIfBusy.handler
+def refuse(session: Session, request: protocol.RefuseIfBusy) -> None:
+    refuse_if_busy(session.state_dir, request.key)
 
 
-def refuse_if_busy(session: Session, key: Optional[str], running_only: bool = False) -> None:
-    for other in other_jobs(session, key):
-        if other["running"] or not running_only:
-            raise AgentError("busy", f"{other['label']} (job {other['key']})")
+@protocol.ReadSnapshot.handler
+def read_snapshot(session: Session, request: protocol.ReadSnapshot) -> bytes:
+    job = find_job(session.state_dir, request.key)
+    return read_bytes(job.snapshot) if job else b""
 
 
-def recall(session: Session, key: str) -> Any:
-    job = find_job(session.state_dir, key)
-    return read_json(job.memo) if job else None
+@protocol.WriteSnapshot.handler
+def write_snapshot(session: Session, request: protocol.WriteSnapshot) -> None:
+    replace_file(session.job(request.key).snapshot, request.snapshot)
 
 
-def remember(session: Session, key: str, memo: Any) -> None:
-    replace_file(session.job(key).memo, json.dumps(memo).encode())
-
-
-def claim(
-    session: Session,
-    key: str,
-    owner: int,
-    launcher: str,
-    label: str,
-    lease: float,
-    share: bool,
-    ends_in: Optional[float] = None,
-    again: bool = False,
-) -> None:
-    """Take command. A launcher needs a higher number than the last, unless it is that one, reconnecting.
-
-    `again` says that this launcher has had command here since the host last started.
-    """
-    if again:
+@protocol.ClaimJob.handler
+def claim(session: Session, request: protocol.ClaimJob) -> None:
+    key = request.key
+    if request.again:
         _refuse_if_collected(session, key)
     with _one_at_a_time(session):
         job = JobFolder(os.path.join(private_folder(session.state_dir, create=True), key))
+        refuse_if_newer(job)
         last = job.claim.read()
-        if last and (owner < last["owner"] or (owner == last["owner"] and launcher != last["launcher"])):
-            raise AgentError("superseded", f"{last['launcher']} has taken the job over")
-        if not share and not job.is_running():
-            refuse_if_busy(session, key)
+        is_same_launcher = last is not None and last.launcher == request.launcher
+        if last and request.epoch < last.owner + (not is_same_launcher):
+            raise superseded_by(last)
+        if not request.share and not job.is_running():
+            refuse_if_busy(session.state_dir, key)
         os.makedirs(job.path, 0o700, exist_ok=True)
-        for cell in (job.claim, job.lease, job.ending):
-            cell.reserve()
-        job.claimed = {
-            "owner": owner,
-            "launcher": launcher,
-            "label": label[:500],
-            "lease": lease,
-            "agent": os.getpid(),
-            "agent_born": processes.identify(os.getpid())[1],
-            "boot": processes.boot_mark(),
-            "latest": None if ends_in is None else time.monotonic() + ends_in,
-        }
-        job.claim.write(job.claimed)
-        job.renew()
-        job.presence = os.open(job.claim.path, os.O_RDONLY)
-        fcntl.flock(job.presence, fcntl.LOCK_SH)
-        if key in session.jobs:
-            session.jobs[key].let_go()
-        session.jobs[key] = job
+        for file in (job.claim, job.lease, job.ending):
+            file.reserve()
+        former, session.jobs[key] = session.jobs.get(key), ClaimedJob(job.path, _new_claim(request))
+        if former:
+            former.let_go()
         _remove_forgotten(session)
-        if last and last["boot"] == processes.boot_mark():
-            _release_agent(last["agent"], last["agent_born"], hang_up=launcher == last["launcher"])
+        if last and last.boot == processes.boot_mark():
+            _release_agent(last.agent, last.agent_born, hang_up=is_same_launcher)
+
+
+@protocol.ReleaseJob.handler
+def release(session: Session, request: protocol.ReleaseJob) -> None:
+    job = session.job(request.key)
+    with _one_at_a_time(session):
+        session.jobs.pop(request.key).let_go()
+        if not job.is_running():
+            remove_tree(job.path)
+        with suppress(OSError):
+            os.rmdir(os.path.dirname(job.path))
+
+
+def _new_claim(request: protocol.ClaimJob) -> Claim:
+    agent, born = processes.identify(os.getpid())
+    return Claim(
+        format=FORMAT,
+        owner=request.epoch,
+        launcher=request.launcher,
+        label=request.label[:500],
+        lease=request.lease,
+        agent=agent,
+        agent_born=born,
+        boot=processes.boot_mark(),
+        latest=None if request.ends_in is None else time.monotonic() + request.ends_in,
+    )
 
 
 def _refuse_if_collected(session: Session, key: str) -> None:
@@ -126,7 +107,7 @@ def _refuse_if_collected(session: Session, key: str) -> None:
         session.jobs[key].refuse_if_superseded()
     elif not find_job(session.state_dir, key) and not JobFolder(key).has_processes():
         raise AgentError(
-            "superseded",
+            ErrorKind.SUPERSEDED,
             "another launcher has seen the job to its end meanwhile, or it ended and its files were deleted",
         )
 
@@ -140,30 +121,13 @@ def _release_agent(pid: int, born: int, hang_up: bool) -> None:
         processes.send(agent, signal.SIGCONT)
 
 
-def finish(session: Session, key: str) -> None:
-    """Remove all that is left of a job whose record the launcher now has."""
-    job = session.job(key)
-    with _one_at_a_time(session):
-        session.jobs.pop(key).let_go()
-        if not job.is_running():
-            remove_tree(job.path)
-        with suppress(OSError):
-            os.rmdir(os.path.dirname(job.path))
-
-
-def _has_launcher(job: JobFolder) -> bool:
-    try:
-        with open(job.claim.path) as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
-
-
 def _remove_forgotten(session: Session) -> None:
     for job in job_folders(session.state_dir):
         with suppress(OSError):
-            if time.time() - os.stat(job.lease.path).st_mtime > KEEP_UNCOLLECTED and not job.is_running():
+            if (
+                time.time() - os.stat(job.lease.path).st_mtime > KEEP_UNCOLLECTED_SECONDS
+                and not job.is_running()
+            ):
                 remove_tree(job.path)
 
 

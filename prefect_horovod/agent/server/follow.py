@@ -7,12 +7,12 @@ from contextlib import suppress
 from typing import Dict, List
 
 from ..facts.environment import Environment
+from ..facts.storage import network_mounts
 from ..runtime.masking import Masker
-from ..runtime.processes import read_bytes
 from ..runtime.state import AttemptFolder
+from ..stored import FOLLOWED_PREFIX, ReadPosition
 
 MOST_FILES = 256
-_NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "wekafs", "fuse.", "panfs")
 
 
 def note_sizes(attempt: AttemptFolder, environment: Environment) -> None:
@@ -21,31 +21,33 @@ def note_sizes(attempt: AttemptFolder, environment: Environment) -> None:
     for path in _matching(attempt, environment):
         with suppress(OSError):
             size = os.stat(path).st_size
-            places[path] = {"read": size, "copied": 0, "before": _just_before(path, size)}
+            places[path] = ReadPosition(read=size, before=_just_before(path, size))
     attempt.followed.write(places)
 
 
 class Follower:
+    """One attempt's."""
+
     def __init__(self, attempt: AttemptFolder, environment: Environment) -> None:
         self._attempt = attempt
         self._environment = environment
         self._copying = threading.Lock()
-        self._places: Dict[str, Dict[str, int]] = {}  # In case their file is deleted.
+        self._places: Dict[str, ReadPosition] = {}  # In case their file is deleted.
 
     def copy(self, last: bool = False) -> None:
         with self._copying:
             places = self._places = self._attempt.followed.read() or self._places
             for path in _matching(self._attempt, self._environment):
-                place = places.setdefault(path, {"read": 0, "copied": 0, "before": 0})
+                place = places.setdefault(path, ReadPosition())
                 with suppress(OSError):
                     while self._copy_some(path, place, last):
                         self._attempt.followed.write(places)
 
-    def _copy_some(self, path: str, place: Dict[str, int], last: bool) -> bool:
-        if _just_before(path, place["read"]) != place["before"]:  # It was truncated or replaced.
-            place.update(read=0, before=0)
+    def _copy_some(self, path: str, place: ReadPosition, last: bool) -> bool:
+        if _just_before(path, place.read) != place.before:  # It was truncated or replaced.
+            place.read = place.before = 0
         with open(path, "rb") as file:
-            file.seek(place["read"])
+            file.seek(place.read)
             data = file.read(1 << 20)
         masker = Masker(self._environment.secrets())
         masked = masker.feed(data)
@@ -53,10 +55,10 @@ class Follower:
             masked += masker.flush()
         taken = len(data) - masker.held
         relative = os.path.relpath(path, self._environment.workdir)
-        name = "file-" + "_".join(part for part in relative.split("/") if part != "..")[-150:]
-        self._attempt.log(name).write(place["copied"], masked)
-        read = place["read"] + taken
-        place.update(read=read, copied=place["copied"] + len(masked), before=_just_before(path, read))
+        name = FOLLOWED_PREFIX + "_".join(part for part in relative.split("/") if part != "..")[-150:]
+        self._attempt.log(name).write(place.copied, masked)
+        place.read, place.copied = place.read + taken, place.copied + len(masked)
+        place.before = _just_before(path, place.read)
         return taken > 0
 
 
@@ -72,10 +74,9 @@ def _matching(attempt: AttemptFolder, environment: Environment) -> List[str]:
     import glob
 
     paths = []
-    for pattern in attempt.plan["files"]:
+    for pattern in attempt.plan.files:
         paths += glob.glob(os.path.join(glob.escape(environment.workdir), os.path.expanduser(pattern)))
-    if 0 not in attempt.plan["ranks"]:
-        mounts = [line.split()[1:3] for line in os.fsdecode(read_bytes("/proc/mounts")).splitlines()]
-        remote = tuple(place + "/" for place, kind in mounts if kind.startswith(_NETWORK_FILE_SYSTEMS))
+    if 0 not in attempt.plan.ranks:
+        remote = tuple(point + "/" for point in network_mounts())
         paths = [path for path in paths if not os.path.realpath(path).startswith(remote)]
     return sorted(path for path in set(paths) if os.path.isfile(path))[:MOST_FILES]

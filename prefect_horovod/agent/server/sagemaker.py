@@ -1,12 +1,11 @@
 """Carries the leader's word to the entry point of another SageMaker container, through files."""
 
-import json
 import os
 import time
 from contextlib import suppress
-from typing import Any, Dict, Optional
 
-from ..runtime.state import replace_file
+from .. import protocol
+from ..runtime.files import replace_file
 from .session import Session
 
 BEAT, VERDICT, STOPPING = "beat", "verdict", "stopping"
@@ -15,15 +14,16 @@ HUNG_UP = b"hung up"
 _connected = False
 
 
-def tell(session: Session, folder: str, verdict: Optional[Dict[str, Any]]) -> bool:
-    """Say that the leader lives, and how the job ended if it has. Gives whether this container must stop."""
+@protocol.TellEntryPoint.handler
+def tell(session: Session, request: protocol.TellEntryPoint) -> bool:
     global _connected
+    folder = request.folder
     if not _connected:
         _connected = True
         session.at_exit.append(lambda: _beat(folder, HUNG_UP))
     _beat(folder, repr(time.monotonic()).encode())
-    if verdict is not None:
-        replace_file(os.path.join(folder, VERDICT), json.dumps(verdict).encode())
+    if request.verdict is not None:
+        replace_file(os.path.join(folder, VERDICT), request.verdict.encode())
     return os.path.exists(os.path.join(folder, STOPPING))
 
 

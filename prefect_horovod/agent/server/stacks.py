@@ -7,19 +7,20 @@ import signal
 import threading
 import time
 from contextlib import ExitStack, suppress
-from typing import Any, Dict, List, Optional
+from typing import Dict, List, Optional
 
+from ..facts.commands import run
 from ..facts.environment import Environment
+from ..protocol import ProcessStacks, StackFrame, ThreadStack
 from ..runtime import processes
-from ..runtime.processes import Process, read_bytes, read_link
-from ..runtime.state import AttemptFolder, list_folder
-from .session import Session
+from ..runtime.files import list_folder, read_bytes, read_link
+from ..runtime.processes import Process
+from ..runtime.state import AttemptFolder
+from ..stored import rank_name
 
 _ANSWER_TIMEOUT = 0.8
 _MOST_PROCESSES = 32
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
-
-Thread = Dict[str, Any]
 
 
 def script_process(family: List[Process]) -> Process:
@@ -31,31 +32,29 @@ def script_process(family: List[Process]) -> Process:
     return next(with_mpi, None) or next(pythons, family[0])
 
 
-def take(session: Session, attempt: AttemptFolder, may_signal: bool) -> Dict[str, List[Dict[str, Any]]]:
-    """faulthandler walks other threads' frames as they run, which now and then crashes the process."""
+def take(
+    attempt: AttemptFolder, environment: Optional[Environment], may_signal: bool
+) -> Dict[int, List[ProcessStacks]]:
+    """By rank. faulthandler walks other threads' frames as they run, which can crash the process."""
     everything = processes.everything()
     families = {}
-    for name in attempt.rank_names():
-        wrapper = attempt.wrapper(name)
+    for rank in attempt.ranks():
+        wrapper = attempt.wrapper(rank_name(rank))
         if wrapper:
-            families[name] = processes.with_descendants([wrapper], everything)[1 : 1 + _MOST_PROCESSES]
+            families[rank] = processes.with_descendants([wrapper], everything)[1 : 1 + _MOST_PROCESSES]
     members = [process for family in families.values() for process in family]
     threads = _ask_faulthandler(attempt, members) if may_signal else {}
-    environment = session.environments.get(attempt.job.key)
     if environment:
         silent = [each for each in members if not threads.get(each.pid) and processes.is_python(each.pid)]
-        threads.update(_ask_py_spy(session, environment, silent))
+        threads.update(_ask_py_spy(environment, silent))
         _add_source(environment, [thread for found in threads.values() for thread in found])
     stacks = {}
-    for name, family in families.items():
+    for rank, family in families.items():
         script = script_process(family) if family else None
-        stacks[name] = [
-            {
-                "pid": each.pid,
-                "main": each is script,
-                "state": each.state,
-                "threads": threads.get(each.pid, []),
-            }
+        stacks[rank] = [
+            ProcessStacks(
+                pid=each.pid, main=each is script, state=each.state, threads=threads.get(each.pid, [])
+            )
             for each in family
         ]
     return stacks
@@ -70,7 +69,7 @@ def _dump_file(process: Process, path: str) -> Optional[str]:
     return next((each for each in descriptors if read_link(each) in (path, path + " (deleted)")), None)
 
 
-def _ask_faulthandler(attempt: AttemptFolder, members: List[Process]) -> Dict[int, List[Thread]]:
+def _ask_faulthandler(attempt: AttemptFolder, members: List[Process]) -> Dict[int, List[ThreadStack]]:
     files = {}
     with ExitStack() as opened:
         for process in members:
@@ -84,7 +83,7 @@ def _ask_faulthandler(attempt: AttemptFolder, members: List[Process]) -> Dict[in
         return _read_dumps(files)
 
 
-def _read_dumps(paths: Dict[int, str]) -> Dict[int, List[Thread]]:
+def _read_dumps(paths: Dict[int, str]) -> Dict[int, List[ThreadStack]]:
     dumps: Dict[int, bytes] = {}
     deadline = time.monotonic() + _ANSWER_TIMEOUT
     while paths and time.monotonic() < deadline:
@@ -95,18 +94,18 @@ def _read_dumps(paths: Dict[int, str]) -> Dict[int, List[Thread]]:
     return {pid: parse_dump(dump.decode("utf-8", "replace")) for pid, dump in dumps.items()}
 
 
-def parse_dump(dump: str) -> List[Thread]:
+def parse_dump(dump: str) -> List[ThreadStack]:
     """faulthandler lists the newest thread first, so the main one is last."""
-    threads: List[Thread] = []
+    threads: List[ThreadStack] = []
     for line in dump.splitlines():
         frame = _FRAME.fullmatch(line)
         if line.endswith("(most recent call first):"):
-            threads.append({"main": False, "frames": []})
+            threads.append(ThreadStack(main=False, frames=[]))
         elif frame and threads:
             file, number, function = frame.groups()
-            threads[-1]["frames"].append({"file": _unescape(file), "line": int(number), "function": function})
+            threads[-1].frames.append(StackFrame(file=_unescape(file), line=int(number), function=function))
     if threads:
-        threads[-1]["main"] = True
+        threads[-1].main = True
     return threads
 
 
@@ -114,25 +113,23 @@ def _unescape(path: str) -> str:
     return re.sub(r"\\x(\w{2})|\\u(\w{4})", lambda code: chr(int(code.group(1) or code.group(2), 16)), path)
 
 
-def _ask_py_spy(session: Session, environment: Environment, silent: List[Process]) -> Dict[int, List[Thread]]:
+def _ask_py_spy(environment: Environment, silent: List[Process]) -> Dict[int, List[ThreadStack]]:
     py_spy = environment.which("py-spy")
-    found: Dict[int, List[Thread]] = {}
+    found: Dict[int, List[ThreadStack]] = {}
 
     def ask(program: str, pid: int) -> None:
-        from ..facts.commands import run
-
         with suppress(OSError, ValueError, KeyError):
-            output = run(session, [program, "dump", "--json", "--nonblocking", "--pid", str(pid)], 1.5)
+            output = run([program, "dump", "--json", "--nonblocking", "--pid", str(pid)], 1.5)
             threads = json.loads(output.stdout.decode())
-            main: Optional[Thread] = next((t for t in threads if t.get("os_thread_id") == pid), None)
+            main = next((thread for thread in threads if thread.get("os_thread_id") == pid), None)
             found[pid] = [
-                {
-                    "main": thread is (main or threads[-1]),
-                    "frames": [
-                        {"file": frame["filename"], "line": frame["line"], "function": frame["name"]}
+                ThreadStack(
+                    main=thread is (main or threads[-1]),
+                    frames=[
+                        StackFrame(file=frame["filename"], line=frame["line"], function=frame["name"])
                         for frame in thread["frames"]
                     ],
-                }
+                )
                 for thread in threads
             ]
 
@@ -144,13 +141,13 @@ def _ask_py_spy(session: Session, environment: Environment, silent: List[Process
     return found
 
 
-def _add_source(environment: Environment, threads: List[Thread]) -> None:
+def _add_source(environment: Environment, threads: List[ThreadStack]) -> None:
     """The line's text tells a rank that waits in `comm.allreduce` from one in `time.sleep`: both call C."""
-    frames = [frame for thread in threads for frame in thread["frames"]]
+    frames = [frame for thread in threads for frame in thread.frames]
     files: Dict[str, List[bytes]] = {}
 
     def read_files() -> None:
-        for path in {frame["file"] for frame in frames}:
+        for path in {frame.file for frame in frames}:
             with suppress(UnicodeError):
                 files[path] = read_bytes(environment.path(path)).splitlines()
 
@@ -159,10 +156,10 @@ def _add_source(environment: Environment, threads: List[Thread]) -> None:
     reader.join(0.5)
     masked: Dict[bytes, str] = {}
     for frame in frames:
-        line = statement_at(files.get(frame["file"], []), frame["line"])
+        line = statement_at(files.get(frame.file, []), frame.line)
         if line not in masked:
             masked[line] = environment.mask(line.decode("utf-8", "replace"))[:200]
-        frame["source"] = masked[line]
+        frame.source = masked[line]
 
 
 def statement_at(lines: List[bytes], number: int) -> bytes:

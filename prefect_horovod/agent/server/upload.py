@@ -1,17 +1,16 @@
 """Receives the launcher's files. It deletes nothing, and replaces only what an earlier upload wrote."""
 
-import hashlib
 import json
 import os
 import re
 import stat
-import uuid
 from contextlib import suppress
-from typing import Any, Callable, Dict, List, Optional, Sequence
+from typing import Callable, Dict, List, Sequence
 
-from ..errors import AgentError
+from .. import protocol
 from ..facts.environment import native
-from ..runtime.state import read_json
+from ..protocol import AgentError, ErrorKind
+from ..runtime.files import read_json
 from .session import Session
 
 FOLDER = ".prefect-horovod-upload"
@@ -27,40 +26,47 @@ def digest(path: str) -> str:
         return LINK + os.fsencode(os.readlink(path)).decode("utf-8", "surrogateescape")
     if not stat.S_ISREG(mode):
         return "not a file"
-    content = hashlib.sha256()
+    from hashlib import sha256
+
+    content = sha256()
     with open(path, "rb") as file:
         for block in iter(lambda: file.read(1 << 20), b""):
             content.update(block)
     return content.hexdigest()
 
 
-def volunteer(session: Session, workdir: str, token: str) -> bool:
-    """True for one of the hosts that share a folder: mkdir is atomic on network file systems too."""
-    os.makedirs(os.path.join(_root(workdir), FOLDER), exist_ok=True)
+@protocol.ElectWriter.handler
+def elect_writer(session: Session, request: protocol.ElectWriter) -> bool:
+    """mkdir is atomic on network file systems too."""
+    lock = _lock_dir(request.workdir, request.token)
+    os.makedirs(os.path.dirname(lock), exist_ok=True)
     try:
-        os.mkdir(_ballot(workdir, token))
+        os.mkdir(lock)
     except FileExistsError:
         return False
-    session.at_exit.append(lambda: finish(session, workdir, token))
+    session.at_exit.append(lambda: _unlock(lock))
     return True
 
 
-def finish(session: Session, workdir: str, token: str) -> None:
+@protocol.FinishUpload.handler
+def finish(session: Session, request: protocol.FinishUpload) -> None:
+    _unlock(_lock_dir(request.workdir, request.token))
+
+
+def _unlock(lock: str) -> None:
     with suppress(OSError):
-        os.rmdir(_ballot(workdir, token))
+        os.rmdir(lock)
 
 
-def compare(
-    session: Session, workdir: str, entries: Dict[str, List[Any]], checkpoints: Optional[List[str]]
-) -> List[str]:
-    """The paths to send. An entry is a digest and a mode; `checkpoints` is a folder and a pattern."""
-    root = _root(workdir)
+@protocol.CompareFiles.handler
+def compare(session: Session, request: protocol.CompareFiles) -> List[str]:
+    root, checkpoints = _root(request.workdir), request.checkpoints
     record = os.path.join(root, FOLDER, "written.json")
     before: Dict[str, List[str]] = read_json(record) or {}
     written = dict(before)
     is_checkpoint = _checkpoint_test(root, *checkpoints) if checkpoints else None
     wanted, foreign = [], []
-    for name, (content, mode) in entries.items():
+    for name, (content, mode) in request.entries.items():
         path = os.path.join(root, native(name))
         if is_checkpoint and is_checkpoint(path):
             continue
@@ -79,22 +85,21 @@ def compare(
                 wanted.append(name)
     if foreign:
         more = f" and {len(foreign) - 3} more" if len(foreign) > 3 else ""
-        raise AgentError("foreign", f"{', '.join(map(repr, foreign[:3]))}{more} in {root}")
+        raise AgentError(ErrorKind.FOREIGN_FILE, f"{', '.join(map(repr, foreign[:3]))}{more} in {root}")
     if written != before:
         _put(record, json.dumps(written))
         _put(os.path.join(root, FOLDER, ".gitignore"), "*\n")
     return wanted
 
 
-def receive(session: Session, workdir: str, pieces: List[Dict[str, Any]], blob: bytes = b"") -> None:
+@protocol.ReceiveFiles.handler
+def receive(session: Session, request: protocol.ReceiveFiles) -> None:
     """A file takes its name only when it is whole, so no reader sees a part of one."""
     if _discard_drafts not in session.at_exit:
         session.at_exit.append(_discard_drafts)
-    position = 0
     try:
-        for piece in pieces:
-            _write(_root(workdir), blob[position : position + piece["length"]], piece)
-            position += piece["length"]
+        for piece in request.pieces:
+            _write(_root(request.workdir), piece)
     except BaseException:
         _discard_drafts()
         raise
@@ -103,22 +108,22 @@ def receive(session: Session, workdir: str, pieces: List[Dict[str, Any]], blob: 
 _drafts: Dict[str, str] = {}
 
 
-def _write(root: str, data: bytes, piece: Dict[str, Any]) -> None:
-    path = os.path.join(root, native(piece["path"]))
-    if piece["offset"] == 0:
+def _write(root: str, piece: protocol.FilePiece) -> None:
+    path = os.path.join(root, native(piece.path))
+    if piece.offset == 0:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         _discard_drafts()
         _drafts[path] = _draft_beside(path)
     draft = _drafts[path]
-    if piece["digest"].startswith(LINK):
-        os.symlink(native(piece["digest"][len(LINK) :]), draft)
+    if piece.digest.startswith(LINK):
+        os.symlink(native(piece.digest[len(LINK) :]), draft)
     else:
-        mode = piece["mode"] | stat.S_IRUSR | stat.S_IWUSR
+        mode = piece.mode | stat.S_IRUSR | stat.S_IWUSR
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_APPEND, mode), "ab") as file:
-            file.write(data)
-    if piece["last"]:
-        if digest(draft) != piece["digest"]:
-            raise AgentError("changed", repr(piece["path"]))
+            file.write(piece.data)
+    if piece.last:
+        if digest(draft) != piece.digest:
+            raise AgentError(ErrorKind.CHANGED_FILE, repr(piece.path))
         os.replace(draft, path)
         del _drafts[path]
 
@@ -142,7 +147,7 @@ def _put(path: str, text: str) -> None:
 
 def _draft_beside(path: str) -> str:
     """A name that no other host on a shared file system picks."""
-    return os.path.join(os.path.dirname(path), f"{FOLDER}.{uuid.uuid4().hex}")
+    return os.path.join(os.path.dirname(path), f"{FOLDER}.{os.urandom(16).hex()}")
 
 
 def _checkpoint_test(root: str, folder: str, names: str) -> Callable[[str], bool]:
@@ -174,5 +179,5 @@ def _root(workdir: str) -> str:
     return os.path.abspath(os.path.expanduser(native(workdir)))
 
 
-def _ballot(workdir: str, token: str) -> str:
+def _lock_dir(workdir: str, token: str) -> str:
     return os.path.join(_root(workdir), FOLDER, token)

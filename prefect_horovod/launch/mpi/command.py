@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
-from prefect_horovod.agent.server.launch import RANK_COMMAND
+from prefect_horovod.agent.runtime.rank import RANK_COMMAND
 from prefect_horovod.launch.mpi.options import (
     BINDING,
     DAEMONS_NETWORK,
@@ -13,38 +13,39 @@ from prefect_horovod.launch.mpi.options import (
     by_topic,
     parse_options,
 )
-from prefect_horovod.launch.plan import Plan
+from prefect_horovod.launch.plan import MpiPlan, Plan
 
 PRESET_TOPICS = (MAPPING, RANKING, BINDING, DAEMONS_NETWORK)
 """Options of ours that a variable or a parameter file replaces too."""
 
 
 def hostfile(plan: Plan) -> str:
-    line = "{}:{}\n" if plan.flavour.is_mpich else "{} slots={}\n"
-    return "".join(line.format(host.mpi_name, len(host.ranks)) for host in plan.hosts)
+    line = "{}:{}\n" if _mpi(plan).flavour.is_mpich else "{} slots={}\n"
+    return "".join(line.format(host.address, len(host.ranks)) for host in plan.hosts)
 
 
 def mpirun_command(plan: Plan, options: Sequence[str], relay: str, hostfile_path: str) -> list[str]:
     """`options` are the user's. `relay` and `hostfile_path` are paths on the first host."""
-    theirs = parse_options([*plan.preset, *options])
-    if plan.flavour.is_mpich:
+    mpi = _mpi(plan)
+    theirs = parse_options([*mpi.preset, *options])
+    if mpi.flavour.is_mpich:
         # The shell runs the relay, whose folder may be noexec. +x undoes the -x that is meant for ssh.
-        program = ["env", f"HYDRA_LAUNCHER_EXTRA_ARGS=+x {relay}", plan.mpirun]
+        program = ["env", f"HYDRA_LAUNCHER_EXTRA_ARGS=+x {relay}", mpi.mpirun]
         needed, defaults = _mpich(plan, hostfile_path)
     else:
-        program = [plan.mpirun]
+        program = [mpi.mpirun]
         needed, defaults = _open_mpi(plan, relay, hostfile_path)
     if _asks_for_cores(theirs):
         defaults.pop(BINDING, None)
     merged = needed | defaults | theirs | needed
     # The wrapper sets variables. Each host has the job's environment, so MPICH needs no -x to forward one.
-    kept = [o for o in merged.values() if not (o.variable or (o.flag == "-x" and plan.flavour.is_mpich))]
+    kept = [o for o in merged.values() if not (o.variable or (o.flag == "-x" and mpi.flavour.is_mpich))]
     return [*program, *(word for option in kept for word in option.words), *RANK_COMMAND]
 
 
 def relayed_command(arguments: Sequence[str], plan: Plan) -> tuple[str, str] | None:
     """The host and the command for /bin/sh, out of what mpirun passed to its "ssh"."""
-    names = {host.mpi_name: host.name for host in plan.hosts}
+    names = {host.address: host.name for host in plan.hosts}
     for position, argument in enumerate(arguments):
         if argument in names:
             command = " ".join(arguments[position + 1 :])
@@ -52,6 +53,11 @@ def relayed_command(arguments: Sequence[str], plan: Plan) -> tuple[str, str] | N
                 command = f'exec "$(command -v tcsh || command -v csh)" -fc {shlex.quote(command)}'
             return names[argument], command
     return None
+
+
+def _mpi(plan: Plan) -> MpiPlan:
+    assert plan.mpi, "the plan is for another method"
+    return plan.mpi
 
 
 def _asks_for_cores(options: dict[str, Option]) -> bool:
@@ -64,7 +70,7 @@ def _asks_for_cores(options: dict[str, Option]) -> bool:
 def _open_mpi(plan: Plan, relay: str, hostfile_path: str) -> tuple[dict[str, Option], dict[str, Option]]:
     """The options that we can't do without, and those that the user may replace."""
     flag, runtime, shell = (
-        ("--prtemca", "prte", "ssh") if plan.flavour.major >= 5 else ("--mca", "orte", "rsh")
+        ("--prtemca", "prte", "ssh") if _mpi(plan).flavour.major >= 5 else ("--mca", "orte", "rsh")
     )
     needed = [
         Option("-np", (str(plan.size),)),
@@ -106,6 +112,5 @@ def _mpich(plan: Plan, hostfile_path: str) -> tuple[dict[str, Option], dict[str,
         Option("-launcher", ("ssh",)),
         Option("-launcher-exec", ("/bin/sh",)),
     ]
-    first = plan.hosts[0].interface
-    defaults = [Option("-localhost", (first.address if first else "localhost",)), Option("-genvnone")]
+    defaults = [Option("-localhost", (plan.hosts[0].address,)), Option("-genvnone")]
     return by_topic(needed), by_topic(defaults)

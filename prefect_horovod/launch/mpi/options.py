@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from prefect_horovod.agent.runtime.secret_names import looks_secret
+from prefect_horovod.agent.runtime.masking import looks_secret
 from prefect_horovod.model.errors import BadInput
 
 MAPPING, RANKING, BINDING = "map-by", "rank-by", "bind-to"
@@ -86,6 +86,11 @@ def parse_options(words: Sequence[str]) -> dict[str, Option]:
             )
         options.append(option)
     return by_topic(options)
+
+
+def exported(options: Sequence[str]) -> dict[str, str]:
+    """Variables that mpirun's options set."""
+    return dict(option.variable for option in parse_options(options).values() if option.variable)
 
 
 def parse_parameters(major: int, files: Mapping[str, str], variables: Mapping[str, str]) -> dict[str, Option]:

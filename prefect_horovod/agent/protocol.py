@@ -1,0 +1,820 @@
+"""All that a launcher can ask of an agent, and all that it can get back.
+
+A `Request[T]` is answered with a `T` or an `AgentError`. Both ends build and check the same classes, so a
+wrong name or field fails mypy, or else the request. Times are seconds on the host's monotonic clock.
+"""
+
+import enum
+from typing import Any, Callable, Dict, Generic, List, Optional, Tuple, Type, TypeVar
+
+from .messages import Message
+from .stored import HostSpec, Marker, ProcessState
+
+VERSION = 2
+"""The launcher brings its own agent, so this differs only if that was mixed up on the way."""
+
+TRIAL_PREFIX = "trial-"
+"""The key of a preflight's trial launch starts with this, and then with the key of the job that it is for."""
+RENDEZVOUS_PORTS = (20000, 29999)
+"""For `free_ports`. The kernel hands out higher ones, so the job's own connections can't take them first."""
+
+T = TypeVar("T")
+S = TypeVar("S")
+R = TypeVar("R", bound="Request[Any]")
+
+HANDLERS: Dict[str, Tuple[Any, Callable[[Any, Any], Any]]] = {}
+"""In an agent, each request's class and function, by the class's name."""
+
+
+class Request(Message, Generic[T]):
+    """Something to ask of an agent."""
+
+    @classmethod
+    def handler(cls: Type[R], function: Callable[[S, R], T]) -> Callable[[S, R], T]:
+        """Marks the function that answers it."""
+        HANDLERS[cls.__name__] = cls, function
+        return function
+
+    @classmethod
+    def reply_type(cls) -> Type[T]:
+        kind: Type[T] = cls.__orig_bases__[0].__args__[0]  # type: ignore[attr-defined]
+        return kind
+
+
+class ErrorKind(enum.Enum):
+    """Why an agent says no."""
+
+    BUSY = "busy"  # Another job has the host, or the checkpoint folder.
+    HELD = "held"  # An earlier launch of this job has the checkpoint folder.
+    SUPERSEDED = "superseded"
+    UNCLAIMED = "unclaimed"
+    UNPREPARED = "unprepared"  # This connection lacks the job's environment.
+    CANCELLED = "cancelled"
+    LEFTOVERS = "leftovers"  # Processes of an earlier attempt won't die.
+    STATE_DIR = "state_dir"
+    NEWER_FORMAT = "newer_format"
+    FILES_DELETED = "files_deleted"
+    WORKDIR = "workdir"
+    SETUP = "setup"
+    START = "start"
+    PORTS = "ports"
+    NO_TOOL = "no_tool"
+    FOREIGN_FILE = "foreign_file"  # An upload would overwrite what no upload wrote.
+    CHANGED_FILE = "changed_file"
+    OS = "os"
+    PROTOCOL = "protocol"
+    BUG = "bug"
+
+
+class AgentError(Exception):
+    """A request that can't be met. `kind` is for the launcher to act on, the message for a person."""
+
+    def __init__(self, kind: ErrorKind, message: str, errno: Optional[int] = None) -> None:
+        super().__init__(kind, message, errno)
+        self.kind = kind
+        self.message = message
+        self.errno = errno
+
+    def __str__(self) -> str:
+        return self.message
+
+
+# The connection
+
+
+class NetworkInterface(Message):
+    name: str
+    address: str
+    prefix: int
+    mtu: int
+
+
+class MachineInfo(Message):
+    hostname: str
+    identity: List[str]
+    instance: str
+    interfaces: List[NetworkInterface]
+    ssh_address: Optional[str]
+    ssh_port: Optional[int]
+    python: str
+
+
+class Hello(Request[MachineInfo]):
+    """Each connection's first request."""
+
+    version: int
+    state_dir: str
+
+
+class Ping(Request[None]):
+    """Renews the leases of the jobs that this connection has claimed."""
+
+
+class Reaches(Request[bool]):
+    """Whether a machine answers at that address. One that refuses the connection is there, too."""
+
+    address: str
+    port: int
+    timeout: float
+
+
+class EnvironmentSpec(Message):
+    """The ranks' environment, which the agent keeps under `name` for as long as the connection lasts."""
+
+    name: str
+    variables: Dict[str, str]
+    secret_names: List[str]
+    plain_names: List[str]
+    workdir: Optional[str]
+
+
+class PrepareEnvironment(Request[None]):
+    """Runs the set-up command. Unless it may `share`, it is refused while a job other than `key` runs."""
+
+    spec: EnvironmentSpec
+    setup: Optional[str]
+    key: Optional[str]
+    share: bool
+
+
+class RecallEnvironment(Request[None]):
+    """For watching the claimed job `spec.name`. Nothing is run: its processes show what its set-up made."""
+
+    spec: EnvironmentSpec
+
+
+# Claims
+
+
+class JobInfo(Message):
+    key: str
+    label: str
+    epoch: int
+    running: bool
+    live: bool
+    """Whether it has processes or a launcher."""
+    ending: Optional[str]
+
+
+class ListJobs(Request[List[JobInfo]]):
+    """Every job that this user has on the host."""
+
+
+class RefuseIfBusy(Request[None]):
+    """Fails if a job other than `key` is live."""
+
+    key: str
+
+
+class ClaimJob(Request[None]):
+    """Takes command. A launcher needs a higher epoch than the last, unless it is that one, reconnecting."""
+
+    key: str
+    epoch: int
+    launcher: str
+    label: str
+    lease: float
+    share: bool
+    ends_in: Optional[float] = None
+    again: bool = False
+    """This launcher has had command here since the host last started."""
+
+
+class ReadSnapshot(Request[bytes]):
+    """What the job's last launcher left for the next, or nothing. It needs no claim."""
+
+    key: str
+
+
+class WriteSnapshot(Request[None]):
+    key: str
+    snapshot: bytes
+
+
+class ReleaseJob(Request[None]):
+    """Gives up the claim and, unless something of the job still runs, removes its files."""
+
+    key: str
+
+
+# An attempt. These need a claim, and renew its lease.
+
+
+class AttemptPaths(Message):
+    relay: str
+    hostfile: str
+
+
+class PrepareAttempt(Request[AttemptPaths]):
+    """Ends what is left of earlier attempts, and makes this one's files. Nothing starts."""
+
+    key: str
+    number: int
+    spec: HostSpec
+    code: bytes
+    """The files that the wrappers run."""
+
+
+class StartProcess(Request[None]):
+    """Starts the leader or the daemon, unless that was done before: it is safe to repeat."""
+
+    key: str
+    number: int
+    leads: bool
+    argv: List[str]
+    unset: List[str]
+    """Prefixes of variables that it doesn't inherit."""
+    hostfile: Optional[str] = None
+
+
+class ReleaseRelays(Request[None]):
+    """Lets the stand-ins for ssh that wait at their gate end, and any that come later."""
+
+    key: str
+    number: int
+
+
+class HostReport(Message):
+    """How an attempt's processes stand on one host. It stays the same for as long as nothing happens."""
+
+    restarted: bool = False
+    forgotten: bool = False
+    """Nothing of the attempt runs there, and its files are gone."""
+    ending: Optional[str] = None
+    """Why the host has ended the job without us."""
+    stopping: Optional[float] = None
+    """When we, or the host, began to stop the ranks."""
+    stopped_for: Optional[str] = None
+    """The verdict that led to that."""
+    silence: Optional[float] = None
+    ranks: Dict[int, ProcessState] = {}
+    """Those that have started."""
+    leader: Optional[ProcessState] = None
+    daemon: Optional[ProcessState] = None
+
+    def processes(self) -> List[ProcessState]:
+        return [*self.ranks.values(), *filter(None, [self.leader, self.daemon])]
+
+    def ended_by_itself(self, state: ProcessState) -> bool:
+        if state.ended is None:
+            return state.vanished and self.stopping is None
+        return self.stopping is None or state.ended < self.stopping
+
+    def has_finished(self, state: Optional[ProcessState]) -> bool:
+        return bool(state and state.exit_code == 0 and self.ended_by_itself(state) and not state.told_to_end)
+
+    def has_failed(self, state: Optional[ProcessState]) -> bool:
+        return bool(state and (state.stuck_exiting or (self.ended_by_itself(state) and state.exit_code != 0)))
+
+
+class LogChunk(Message):
+    log: str
+    offset: int
+    data: bytes
+
+
+class FileGrowth(Message):
+    """A file that a rank writes has grown."""
+
+    rank: int
+    path: str
+    text: Optional[str]
+    """The end of what was added, or None if that isn't text."""
+
+
+class News(Message):
+    now: float
+    report: Optional[HostReport]
+    """None if it is the one that the launcher has seen."""
+    checksum: int
+    ends: Dict[str, int]
+    """How long each log is."""
+    chunks: List[LogChunk]
+    growth: List[FileGrowth]
+    relay: Dict[str, List[str]]
+    """The arguments of mpirun's new calls to what it takes for ssh, by each call's id."""
+
+
+class Poll(Request[News]):
+    """Is answered when there is more than the launcher has, or after `wait` seconds."""
+
+    key: str
+    number: int
+    offsets: Dict[str, int]
+    relayed: List[str]
+    seen: Optional[int]
+    """The `checksum` of the last report."""
+    wait: float
+
+
+class StackFrame(Message):
+    file: str
+    line: int
+    function: str
+    source: str = ""
+
+
+class ThreadStack(Message):
+    main: bool
+    frames: List[StackFrame]
+
+
+class ProcessStacks(Message):
+    pid: int
+    main: bool
+    state: str
+    threads: List[ThreadStack]
+
+
+class Observations(Message):
+    """What one host can say of an attempt that is going wrong."""
+
+    now: float
+    report: HostReport
+    stacks: Dict[int, List[ProcessStacks]] = {}
+    tails: Dict[str, str] = {}
+    """The end of each log."""
+    kernel_log: Optional[List[str]] = None
+    oom_kills: int = 0
+
+
+class Observe(Request[Observations]):
+    """Stops nothing. `may_signal` gives more stacks, at a small risk of a crash."""
+
+    key: str
+    number: int
+    tail_bytes: int
+    may_signal: bool
+
+
+class StopRanks(Request[None]):
+    """The first half of stopping. Wrappers stay, so that mpirun can't cut another host's grace short."""
+
+    key: str
+    grace: float
+    reason: str
+    silence: float
+    """With `reason`, it is kept for a launcher that finds the attempt half stopped."""
+
+
+class KillAll(Request[List[int]]):
+    """The second half. Gives the ids of the processes that even SIGKILL didn't end."""
+
+    key: str
+
+
+class CollectFiles(Request[None]):
+    """Reads the job's own log files to their ends, once the ranks have stopped."""
+
+    key: str
+    number: int
+
+
+class CancelByKey(Request[bool]):
+    """`StopRanks` with no claim: a launcher sees the job as cancelled. False if the job isn't here."""
+
+    key: str
+
+
+class KillAllByKey(Request[List[int]]):
+    """`KillAll` with no claim."""
+
+    key: str
+
+
+# The checkpoint folder. `folder` is as the job's environment resolves it. No checkpoint is ever changed.
+
+
+class HoldFolder(Request[None]):
+    """Marks it as this job's, unless another that is alive has done so."""
+
+    key: str
+    folder: str
+    label: str
+    pattern: str
+    given_up: List[str]
+    """The launches of this job that its launcher knows to be over."""
+
+
+class TouchFolder(Request[Optional[Tuple[int, int]]]):
+    """Keeps the mark fresh, if it is ours. Its time before and after show whether others do so too."""
+
+    key: str
+    folder: str
+
+
+class ReleaseFolder(Request[None]):
+    """Unless another launch than these has it."""
+
+    key: str
+    folder: str
+    launches: List[str]
+
+
+class ReleasePlannedFolder(Request[None]):
+    """The same for one who knows only the job's key. Its plan on the host has the rest."""
+
+    key: str
+
+
+class Listing(Message):
+    root: str
+    files: Dict[str, Tuple[int, int]]
+    """Each one's size, and its time in nanoseconds, by its path from `root`."""
+    marker: Optional[Marker]
+    count: int = 0
+    """Of the names that were seen, listed or not."""
+
+
+class ListCheckpoints(Request[Listing]):
+    """The files whose first path part matches `entries`. What can't be read is an error, and never absent."""
+
+    key: str
+    folder: str
+    entries: str
+
+
+class ListFolder(Request[Listing]):
+    """The files there, whatever their names. Of very many, those named last."""
+
+    key: str
+    folder: str
+
+
+class CheckpointView(Message):
+    """One checkpoint, from one host."""
+
+    size: Optional[int]
+    """None if it can't be read."""
+    whole: Optional[bool]
+    """What its files' formats say, if we know them."""
+
+
+class ExamineCheckpoint(Request[CheckpointView]):
+    key: str
+    folder: str
+    names: List[str]
+    read: bool
+    """Whether to find out if it is `whole`."""
+
+
+# Planning a launch. `environment` is the name of one that was prepared.
+
+
+class HostSurvey(Message):
+    mpirun: Optional[str] = None
+    banner: str = ""
+    """What `mpirun --version` prints. Like `free_ports`, it is asked only of the first host."""
+    free_ports: List[int] = []
+    mpi_libraries: Optional[str] = None
+    parameter_files: Dict[str, str] = {}
+    variables: Dict[str, str] = {}
+    """Open MPI's own and those that we asked for, out of the job's environment."""
+    gpus: int = 0
+    """Those that the log-in may open, whatever CUDA_VISIBLE_DEVICES says."""
+    has_rdma: bool = False
+    has_efa: bool = False
+    efa_plugin: Optional[str] = None
+    product: str = ""
+    """On EC2, the instance type."""
+
+
+class SurveyHost(Request[HostSurvey]):
+    """What a launch must know of a host: its MPI, GPUs and fabric."""
+
+    environment: str
+    mpirun: Optional[str]
+    """None if the job will use none."""
+    leads: bool
+    read: List[str]
+
+
+class EnvironmentChanges(Message):
+    state_folder: str
+    workdir: str
+    changed: Dict[str, str]
+    """Masked."""
+    names: List[str]
+
+
+class DescribeEnvironment(Request[EnvironmentChanges]):
+    """How the job's environment differs from a log-in's."""
+
+    environment: str
+
+
+# Preflight's quick checks
+
+
+class MountQuery(Message):
+    paths: List[str]
+    workdir: str
+    timeout: float
+
+
+class Mounts(Message):
+    hung: List[str]
+    blocked: List[str]
+    """The job's paths that lie on them."""
+
+
+class FirstFacts(Message):
+    time: float
+    """By the wall clock."""
+    prepared: bool
+    mounts: Optional[Mounts]
+
+
+class BeginChecks(Request[FirstFacts]):
+    """Asked before the environment is prepared, which a dead mount would block."""
+
+    environment: str
+    mounts: Optional[MountQuery]
+
+
+class DiskUsage(Message):
+    path: str
+    size: Optional[int]
+    free: Optional[int]
+    free_files: Optional[int]
+    writable: bool
+
+
+class Limits(Message):
+    """None is unlimited."""
+
+    files: Optional[int]
+    threads: Optional[int]
+    locked: Optional[int]
+    free_pids: Optional[int]
+    root: bool
+
+
+class Programs(Message):
+    """Paths as the ranks' environment resolves them."""
+
+    program: Optional[str] = None
+    exists: bool = True
+    interpreter: Optional[str] = None
+    """What the program's first line names, if that isn't there."""
+    python: Optional[str] = None
+    runs_python: bool = True
+    """If not, `python` is only the one on the PATH, which the program may or may not use."""
+    script: Optional[str] = None
+    checksum: Optional[str] = None
+    mpirun: Optional[str] = None
+    daemons: List[str] = []
+    site_ports: Dict[str, str] = {}
+    fingerprint: str = ""
+
+
+class Leftover(Message):
+    pid: int
+    name: str
+    stopped: bool
+
+
+class GpuQuery(Message):
+    status: Optional[int]
+    """None if nvidia-smi ran out of time."""
+    fields: List[str]
+    text: str
+
+
+class GpuFacts(Message):
+    hardware: int = 0
+    """GPUs that the kernel's driver shows."""
+    query: Optional[GpuQuery] = None
+    """None without nvidia-smi."""
+    xids: Optional[List[str]] = None
+    lacks_fabric_manager: bool = False
+
+
+class Port(Message):
+    device: str
+    efa: bool = False
+    active: bool = True
+    rate: str = ""
+
+
+class Fabric(Message):
+    ports: List[Port]
+    efa_usable: Optional[bool] = None
+    nccl_plugin: Optional[bool] = None
+    libfabric_finds_efa: Optional[bool] = None
+
+    @property
+    def has_efa(self) -> bool:
+        return any(port.efa for port in self.ports)
+
+
+class HostFacts(Message):
+    """Each fact is named for the check that it serves. It is None if that was skipped, or couldn't run."""
+
+    names: Optional[str] = None
+    """The address that its hostname resolves to."""
+    busy: Optional[List[JobInfo]] = None
+    programs: Optional[Programs] = None
+    limits: Optional[Limits] = None
+    shm: Optional[DiskUsage] = None
+    disk: Optional[Dict[str, DiskUsage]] = None
+    leftovers: Optional[List[Leftover]] = None
+    logind: Optional[bool] = None
+    gpu: Optional[GpuFacts] = None
+    fabric: Optional[Fabric] = None
+    variables: Dict[str, str] = {}
+    unknown: Dict[str, str] = {}
+    """Why a fact couldn't be had."""
+
+
+class ProgramQuery(Message):
+    """`python` and `script` are those that the command names, if it does."""
+
+    program: str
+    python: Optional[str]
+    script: Optional[str]
+    mpirun: Optional[str]
+
+
+class GatherFacts(Request[HostFacts]):
+    environment: str
+    key: Optional[str]
+    command: ProgramQuery
+    checkpoints: Optional[str]
+    gpu_fields: List[str]
+    skip: List[str]
+    timeout: float
+
+
+class CheckOutput(Message):
+    status: Optional[int]
+    """None if it ran out of time."""
+    said: str
+
+
+class RunCheck(Request[CheckOutput]):
+    """A user's own check."""
+
+    environment: str
+    command: str
+    timeout: float
+
+
+class Listen(Request[List[int]]):
+    """On a port from each range; (0, 0) is any. It sends nothing or, with `stream`, zeros."""
+
+    ranges: List[Tuple[int, int]]
+    stream: bool
+
+
+class StopListening(Request[None]):
+    ports: List[int]
+
+
+class Connect(Request[List[Optional[str]]]):
+    """For each address and port, None if it took the connection, or else what happened."""
+
+    targets: List[Tuple[str, int]]
+    timeout: float
+
+
+class MeasureSpeed(Request[float]):
+    """Bytes a second from a peer that streams."""
+
+    address: str
+    port: int
+    seconds: float
+
+
+class LeaveToken(Request[int]):
+    """Makes an empty file for other hosts to look for. Gives how many levels above `folder` it lies."""
+
+    environment: str
+    folder: str
+    token: str
+
+
+class FindToken(Request[bool]):
+    environment: str
+    folder: str
+    levels: int
+    token: str
+    timeout: float
+
+
+class RemoveToken(Request[None]):
+    token: str
+
+
+# Preflight's slow checks
+
+
+class Imports(Message):
+    """Of the script and the job's own modules. Only the training stack's are listed, but in `missing`."""
+
+    needs: List[str] = []
+    mentions: List[str] = []
+    missing: List[str] = []
+    alters_path: bool = False
+    uses_libraries: bool = False
+    """It imports packages that weren't read, which may import the stack in turn."""
+    syntax_error: Optional[str] = None
+
+
+class Horovod(Message):
+    frameworks: List[str] = []
+    """Those for which it has an extension."""
+    built_against: str = ""
+    """Its metadata.json."""
+    nccl: Optional[bool] = None
+
+
+class Python(Message):
+    """What `inject/packages.py` reports."""
+
+    version: str
+    conda: Optional[str] = None
+    packages: Dict[str, str] = {}
+    imports: Optional[Imports] = None
+    horovod: Optional[Horovod] = None
+    libraries: Dict[str, Optional[str]] = {}
+    """The MPI library that each package would load: a path, a bare name if it is missing, or "" for none."""
+    banners: Dict[str, str] = {}
+
+
+class Software(Message):
+    banner: Optional[str] = None
+    """What `mpirun --version` prints, if there is one."""
+    cuda: Optional[str] = None
+    nccl: Optional[str] = None
+    python: Optional[Python] = None
+    python_status: Optional[int] = None
+    python_said: Optional[str] = None
+    """Why there is no `python`, though the job has one."""
+
+
+class DescribeSoftware(Request[Software]):
+    environment: str
+    python: Optional[str]
+    mpirun: Optional[str]
+    probe: str
+    """The source of `inject/packages.py`, which the job's Python runs with `arguments`."""
+    arguments: List[str]
+    timeout: float
+
+
+class ListMcaParameters(Request[List[str]]):
+    """The names that this Open MPI knows."""
+
+    environment: str
+    mpirun: str
+    timeout: float
+
+
+# Uploading. It deletes nothing, and replaces only what an earlier upload wrote.
+
+
+class ElectWriter(Request[bool]):
+    """True for one of the hosts that share the folder."""
+
+    workdir: str
+    token: str
+
+
+class FinishUpload(Request[None]):
+    workdir: str
+    token: str
+
+
+class CompareFiles(Request[List[str]]):
+    """The paths to send."""
+
+    workdir: str
+    entries: Dict[str, Tuple[str, int]]
+    """Each path's digest and mode."""
+    checkpoints: Optional[Tuple[str, str]]
+    """A folder, and a regular expression for the names in it that are never sent."""
+
+
+class FilePiece(Message):
+    path: str
+    digest: str
+    mode: int
+    offset: int
+    last: bool
+    data: bytes
+
+
+class ReceiveFiles(Request[None]):
+    workdir: str
+    pieces: List[FilePiece]
+
+
+# SageMaker
+
+
+class TellEntryPoint(Request[bool]):
+    """Says that the leading container lives, and how the job ended. Gives whether this one must stop."""
+
+    folder: str
+    verdict: Optional[str]
