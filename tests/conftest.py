@@ -7,7 +7,7 @@ isolate()
 pytest.register_assert_rewrite("support.rig")
 
 from support.environments import mpi_python, training_python  # noqa: E402, F401
-from support.rig import rig  # noqa: E402, F401
+from support.rig import launcher, rig  # noqa: E402, F401
 from support.sandboxes import module_sandbox, sandbox  # noqa: E402, F401
 from support.server import prefect_server  # noqa: E402, F401
 
@@ -19,6 +19,11 @@ SLOW_FIXTURES = {"mpi_python", "module_sandbox", "prefect_server", "sandbox", "t
 
 @pytest.hookimpl(tryfirst=True)  # Before -m selects.
 def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if not (item.get_closest_marker("mpi_only") and _is_direct(item))]
     for item in items:
         if SLOW_FIXTURES.intersection(getattr(item, "fixturenames", ())):
             item.add_marker(pytest.mark.slow)
+
+
+def _is_direct(item):
+    return hasattr(item, "callspec") and item.callspec.params.get("launcher") == "direct"

@@ -24,16 +24,30 @@ def assert_whole(stored, opened):
         assert opened == stored
 
 
+def read_run(folder):
+    """With what format 2 has moved back in its old place too."""
+    run = read_stored(folder, folder.read_result()).model_dump(mode="json")
+    launch = run["launch"]
+    assert (run["phase"], launch["plan"]["method"]) == ("running", "mpi")
+    return run | {
+        "launch": launch
+        | {"mpirun": launch["leader_command"], "plan": launch["plan"] | launch["plan"]["mpi"]}
+    }
+
+
 @pytest.mark.parametrize(
     ("file", "read"),
     [
-        ("run/result.json", lambda path: RunFolder(path.parent).read_result()),
-        ("run/run.json", lambda path: read_stored(RunFolder(path.parent))),
-        ("quarantine/n2.json", lambda path: QuarantineFolder(path.parent).records()[0]),
-        ("cluster.json", lambda path: Cluster.model_validate_json(path.read_text())),
+        ("run/result.json", lambda path: RunFolder(path.parent).read_result().model_dump(mode="json")),
+        ("run/run.json", lambda path: read_run(RunFolder(path.parent))),
+        (
+            "quarantine/n2.json",
+            lambda path: QuarantineFolder(path.parent).records()[0].model_dump(mode="json"),
+        ),
+        ("cluster.json", lambda path: Cluster.model_validate_json(path.read_text()).model_dump(mode="json")),
     ],
 )
 @pytest.mark.parametrize("release", sorted(path.name for path in STORED.iterdir()))
 def test_it_opens_whole(release, file, read):
     path = STORED / release / file
-    assert_whole(json.loads(path.read_text()), read(path).model_dump(mode="json"))
+    assert_whole(json.loads(path.read_text()), read(path))

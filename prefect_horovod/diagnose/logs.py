@@ -39,7 +39,21 @@ _NAN = re.compile(r"\b(?:nan|inf|infinity|finite)\b", re.IGNORECASE)
 def explain(log: str | os.PathLike[str] | IO[bytes], signs: Sequence[Sign] = ()) -> Cause | None:
     """Why the job that wrote this log failed, or None if the log shows no failure.
 
-    `log` is a path or a binary stream. Raises BadInput if it can't be read.
+    Args:
+        log: The path of a log of mpirun, horovodrun or torchrun, or a binary stream of one.
+        signs: Lines of your own that name a cause.
+
+    Raises:
+        BadInput: The log can't be read.
+
+    Example:
+        import io
+
+        from prefect_horovod import explain
+
+        cause = explain(io.BytesIO(b"RuntimeError: CUDA out of memory. Tried to allocate 2.00 GiB"))
+        if cause:
+            print(cause.category, cause.fix)
     """
     try:
         if not isinstance(log, (str, os.PathLike)):

@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prefect_horovod.agent.facts import commands, environment
-from prefect_horovod.agent.protocol import AgentError
-from prefect_horovod.agent.server.session import Session
+from prefect_horovod.agent.protocol import AgentError, EnvironmentSpec
 from prefect_horovod.testing import wait_until
 
 PIECES = [
@@ -34,9 +33,13 @@ TEXT = st.lists(st.sampled_from(PIECES), max_size=6).map("".join)
 
 
 def prepare(setup, workdir="/", **variables):
-    session = Session()
-    environment.prepare(session, "job", variables, [], str(workdir), setup)
-    return session.environments["job"]
+    made = environment.Environment(
+        EnvironmentSpec(
+            name="job", variables=variables, secret_names=[], plain_names=[], workdir=str(workdir)
+        )
+    )
+    made.set_up(setup)
+    return made
 
 
 @settings(max_examples=60)
@@ -61,7 +64,7 @@ def test_a_set_up_command_that_fails_is_quoted_without_secrets():
 
 @pytest.mark.parametrize(("rest", "timeout", "status"), [("exit 3", 60, 3), ("wait", 0.5, None)])
 def test_a_command_ends_with_all_that_it_started(rest, timeout, status):
-    output = commands.run(Session(), ["sh", "-c", f"sleep 600 & echo $!; {rest}"], timeout)
+    output = commands.run(["sh", "-c", f"sleep 600 & echo $!; {rest}"], timeout)
     assert output.status == status
 
     def is_gone():

@@ -8,6 +8,8 @@ from support.command_line import call, finish, start, where
 
 from prefect_horovod.testing import wait_until
 
+pytestmark = pytest.mark.mpi_only
+
 SECRET = "s3cr3t-0123456789"
 
 

@@ -123,7 +123,7 @@ async def test_so_is_one_that_was_waiting_between_two_attempts(rig, tmp_path):
     job = two.job("--steps 3 --fault kill:1:2:1,2")
     await two.start(job, step=1, key=KEY, retries=3, backoff=16)
     await two.until(lambda: len(two.said("failed")) == 2, "the wait before the third attempt")
-    await two.until(lambda: '"launch": null' in two.box["n1"].run("cat /tmp/*/*/memo").stdout, "its record")
+    await two.until(lambda: '"launch":null' in two.box["n1"].run("cat /tmp/*/*/memo").stdout, "its record")
     assert (await two.run(job, key=KEY, run_dir=tmp_path / "another-worker", retries=3)).status == "succeeded"
     with pytest.raises(Superseded):
         await two.task

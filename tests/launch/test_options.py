@@ -10,7 +10,7 @@ from prefect_horovod.agent.runtime.rank import RANK_COMMAND
 from prefect_horovod.launch.mpi.command import mpirun_command
 from prefect_horovod.launch.mpi.flavour import Flavour, detect
 from prefect_horovod.launch.mpi.options import parse_options, parse_parameters
-from prefect_horovod.launch.plan import HostPlan, Plan
+from prefect_horovod.launch.plan import HostPlan, MpiPlan, Plan
 from prefect_horovod.model.errors import BadInput
 from prefect_horovod.remote.connection import Interface
 
@@ -29,7 +29,10 @@ def command(options, flavour=OPEN_MPI_4, interfaces=(("eth0", "10.0.0.1"), ("eth
         for rank, (name, at) in enumerate(interfaces)
     ]
     words = mpirun_command(
-        Plan(flavour=flavour, mpirun="mpirun", hosts=hosts), shlex.split(options), "R", "H"
+        Plan(method="mpi", mpi=MpiPlan(flavour=flavour, mpirun="mpirun"), hosts=hosts),
+        shlex.split(options),
+        "R",
+        "H",
     )
     assert words[-len(RANK_COMMAND) :] == RANK_COMMAND
     return " ".join(words[: -len(RANK_COMMAND)])

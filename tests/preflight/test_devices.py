@@ -130,7 +130,7 @@ def efa(variables=None, nccl_plugin=True):
         efa(nccl_plugin=False),
         efa({"FI_PROVIDER": "tcp"}),
         efa({"NCCL_NET": "Socket"}),
-        Facts(fabric=Fabric()),
+        Facts(fabric=Fabric(ports=[])),
     ],
 )
 def test_whatever_would_leave_efa_unused_is_a_finding(second):
@@ -141,5 +141,5 @@ def test_whatever_would_leave_efa_unused_is_a_finding(second):
 def test_nccl_s_own_word_that_it_fell_back_is_a_finding_only_where_there_is_a_fabric():
     over_tcp = "n:1:2 [0] NCCL INFO Using network Socket\n"
     logs = {"n1": "n:1:2 [0] NCCL INFO NET/OFI Selected Provider is efa\n", "n2": over_tcp, "n3": over_tcp}
-    hosts = {"n1": efa(), "n2": efa(), "n3": Facts(fabric=Fabric())}
+    hosts = {"n1": efa(), "n2": efa(), "n3": Facts(fabric=Fabric(ports=[]))}
     assert found(fallback_findings(hosts, logs)) == [("warning", "network", ["n2"])]

@@ -1,6 +1,7 @@
 import pytest
 from preflight.helpers import PYTHON, allocation, found, only, preflight, statuses
 
+from prefect_horovod.agent import protocol
 from prefect_horovod.agent.protocol import Fabric, Limits, Port
 from prefect_horovod.model.checkpoints import Checkpoints
 from prefect_horovod.model.job import Job
@@ -21,6 +22,12 @@ options = "fd=%d,rootmode=40000,user_id=0,group_id=0" % os.open("/dev/fuse", os.
 assert ctypes.CDLL(None).mount(b"dead", b"/data", b"fuse", 0, options.encode()) == 0
 time.sleep(600)
 """
+
+
+def limits(**set_ones):
+    return Limits(
+        **{"files": None, "threads": None, "locked": None, "free_pids": None, "root": False} | set_ones
+    )
 
 
 @pytest.fixture(scope="module")
@@ -66,12 +73,12 @@ async def test_hosts_that_another_job_holds_are_busy_but_not_to_that_job(box):
     async with ConnectionPool(box.ssh) as pool:
         hosts = allocation(box)
         connection = (await pool.connect(hosts.hosts[1:2])).values["n2"]
-        claim = {"owner": 1, "launcher": "a test", "label": "nightly", "lease": 60, "share": False}
-        await connection.call("custody.claim", key="other", **claim)
+        claim = {"epoch": 1, "launcher": "a test", "label": "nightly", "lease": 60, "share": False}
+        await connection.call(protocol.ClaimJob(key="other", **claim))
         assert found(await preflight(box, skip=QUICK)) == [("error", "placement", ["n2"])]
         assert (await preflight(box, Job([PYTHON], share_hosts=True), skip=QUICK)).ok
         assert (await run_preflight(Target(pool, hosts, Job([PYTHON]), Checks(skip=QUICK), "other"))).ok
-        await connection.call("custody.finish", key="other")
+        await connection.call(protocol.ReleaseJob(key="other"))
 
 
 async def test_more_ranks_than_slots(box):
@@ -129,10 +136,10 @@ def test_a_slow_answer_is_not_a_wrong_clock():
 @pytest.mark.parametrize(
     ("facts", "expected"),
     [
-        (Facts(limits=Limits(files=1024, threads=4096, locked=65536), ranks=8), []),
-        (Facts(limits=Limits(locked=65536), fabric=Fabric(ports=[Port(device="mlx5_0")])), ["warning"]),
-        (Facts(limits=Limits(free_pids=50), ranks=8), ["error"]),
-        (Facts(limits=Limits(threads=5, root=True)), ["warning"]),
+        (Facts(limits=limits(files=1024, threads=4096, locked=65536), ranks=8), []),
+        (Facts(limits=limits(locked=65536), fabric=Fabric(ports=[Port(device="mlx5_0")])), ["warning"]),
+        (Facts(limits=limits(free_pids=50), ranks=8), ["error"]),
+        (Facts(limits=limits(threads=5, root=True)), ["warning"]),
     ],
     ids=["usual defaults", "locked memory with RDMA", "pids.max", "root"],
 )

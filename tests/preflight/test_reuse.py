@@ -33,13 +33,13 @@ def box(module_sandbox):
 
 @pytest.fixture
 def calls(monkeypatch):
-    made, call = [], AgentConnection.call_bulk
+    made, call = [], AgentConnection.call
 
-    async def noting(connection, function, /, **arguments):
-        made.append((connection.name, function))
-        return await call(connection, function, **arguments)
+    async def noting(connection, request, *timeout):
+        made.append((connection.name, type(request).__name__))
+        return await call(connection, request, *timeout)
 
-    monkeypatch.setattr(AgentConnection, "call_bulk", noting)
+    monkeypatch.setattr(AgentConnection, "call", noting)
     return made
 
 
@@ -63,7 +63,7 @@ async def test_a_pass_is_reused_until_something_that_it_depends_on_changes(box, 
     assert (cached(first), cached(again)) == ([], ["toolchain", "mca"])
     assert (again.findings, again.versions, again.network) == (first.findings, first.versions, first.network)
     assert found(again) == [("warning", "toolchain", [])]
-    assert not any(function.startswith("toolchain.") for _, function in calls)
+    assert {"DescribeSoftware", "ListMcaParameters"}.isdisjoint(request for _, request in calls)
     assert secret not in str(store)
 
     install(box["n2"], packages, "six", "1.16.0")
@@ -97,7 +97,7 @@ async def test_a_recheck_finds_a_new_fault_without_the_slow_checks_or_the_set_up
     box["n1"].run("umount /tmp", root=True)
     assert found(report) == [("error", "disk", ["n1"])]
     assert "toolchain" not in statuses(report)
-    assert not {function.split(".")[0] for _, function in calls} & {"toolchain", "environment"}
+    assert not {request for _, request in calls} & {"DescribeSoftware", "PrepareEnvironment"}
 
 
 async def test_a_spare_is_compared_with_the_others_without_asking_for_their_toolchains(
@@ -112,8 +112,8 @@ async def test_a_spare_is_compared_with_the_others_without_asking_for_their_tool
 
         calls.clear()
         assert await findings() == []
-        assert [name for name, function in calls if function == "toolchain.describe"] == ["n4"]
-        assert ("n4", "launch.start_daemon") in calls
+        assert [name for name, request in calls if request == "DescribeSoftware"] == ["n4"]
+        assert ("n4", "StartProcess") in calls
 
         box["n4"].write("/usr/local/bin/mpirun", "#!/bin/sh\necho 'mpirun (Open MPI) 4.0.3'\n")
         box["n4"].firewall(against=[box["n3"]], reject=True)

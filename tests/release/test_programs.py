@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support.environments import built
 
+pytestmark = pytest.mark.mpi_only
+
 MODULES = [f"prefect_horovod{part}" for part in ("", ".tasks", ".hosts", ".testing", ".recover", ".cli")]
 
 

@@ -7,6 +7,8 @@ from support.command_line import call, where
 from support.rig import KEY, blame
 from test_stored import assert_whole
 
+pytestmark = pytest.mark.mpi_only
+
 with_and_without_its_folder = pytest.mark.parametrize(
     "has_folder", [True, False], ids=["folder", "key-alone"]
 )

@@ -11,6 +11,8 @@ from test_stored import assert_whole
 from prefect_horovod import Cluster, Policy, Result, SSHSettings
 from prefect_horovod.hosts import HostList
 
+pytestmark = pytest.mark.mpi_only
+
 
 def assert_opens(folder, status):
     """Through `status`, `logs` and `stop`, none of which changes it."""

@@ -12,6 +12,7 @@ import pytest
 from support.logins import log_in, refusal
 
 import prefect_horovod
+from prefect_horovod.agent import protocol
 from prefect_horovod.model.errors import BadInput
 from prefect_horovod.model.host import Host, SSHSettings
 from prefect_horovod.model.job import Job
@@ -102,7 +103,7 @@ async def test_a_host_describes_itself(connection, n1):
 )
 async def test_a_log_in_that_cant_start_the_agent(box, n1, monkeypatch, bashrc, category, words):
     if "sleep" in bashrc or "read" in bashrc:
-        monkeypatch.setattr(connection_module, "AGENT_TIMEOUT", 1)
+        monkeypatch.setattr("prefect_horovod.remote.transport.AGENT_TIMEOUT", 1)
     n1.write(".bashrc", bashrc)
     cause = await refusal("n1", like=box.ssh, python="python3")
     assert (cause.category, cause.hosts) == (category, ["n1"])
@@ -114,23 +115,23 @@ async def test_a_log_in_that_cant_start_the_agent(box, n1, monkeypatch, bashrc, 
 async def test_a_slow_request_holds_up_no_other_and_a_dropped_connection_ends_it(connection, n1):
     slow = slow_request(connection)
     await until(lambda: is_sleeping(n1))
-    await connection.call("session.ping")
+    await connection.call(protocol.Ping())
     n1.drop_ssh_connections()
     with pytest.raises(NoAnswer, match="lost"):
         await slow
     with pytest.raises(NoAnswer, match="closed"):
-        await connection.call("session.ping")
+        await connection.call(protocol.Ping())
     await until(lambda: not n1.processes())
     await asyncio.gather(connection.connect(), connection.connect())
     assert (connection.is_up, connection.logins) == (True, 2)
 
 
-async def test_a_late_answer_is_dropped_and_the_link_goes_on(connection, n1):
+async def test_a_late_answer_is_dropped_and_the_connection_goes_on(connection, n1):
     n1.pull_cable()
     with pytest.raises(NoAnswer, match=r"no answer in 0\.1 s"):
-        await connection.call("machine.greet", state_dir="/tmp", deadline=0.1)
+        await connection.call(protocol.ListJobs(), 0.1)
     n1.plug_cable()
-    assert await connection.call("session.ping") is None
+    assert await connection.call(protocol.Ping()) is None
 
 
 async def test_a_connection_that_died_without_a_word_is_noticed(connection, n1, monkeypatch):
@@ -148,9 +149,10 @@ async def test_a_refusal_becomes_a_cause_and_a_bug_doesnt_end_the_agent(connecti
         await connection.prepare_environment("job", Job(["true"], workdir="/no/such"))
     cause = cause_of(refused.value, ["n1", "n2"])
     assert str(cause) == "toolchain: On n[1-2], the working directory /no/such doesn't exist."
-    with pytest.raises(RequestRefused, match=r"session\.nonsense: AttributeError"):
-        await connection.call("session.nonsense")
-    assert await connection.prepare_environment("job", Job(["true"])) == "/home/trainer"
+    with pytest.raises(RequestRefused, match="Connect: OverflowError"):
+        await connection.call(protocol.Connect(targets=[("127.0.0.1", -1)], timeout=1))
+    await connection.prepare_environment("job", Job(["true"]))
+    assert (await connection.call(protocol.DescribeEnvironment(environment="job"))).workdir == "/home/trainer"
 
 
 async def test_localhost_needs_no_ssh():

@@ -3,9 +3,12 @@
 import sys
 from pathlib import Path
 
+import pytest
 from support.rig import blame
 
 from prefect_horovod import Checkpoints, Checks, Job, Progress
+
+pytestmark = pytest.mark.mpi_only
 
 ROOT = Path(__file__).parents[2]
 STEPS = 200

@@ -3,6 +3,7 @@
 import subprocess
 from pathlib import Path
 
+from prefect_horovod.agent import protocol
 from prefect_horovod.model.host import Host, SSHSettings
 from prefect_horovod.remote.errors import causes_of
 from prefect_horovod.remote.pool import ConnectionPool
@@ -14,7 +15,7 @@ async def log_in(*hosts, like=None, **settings):
     async with ConnectionPool(ssh) as pool:
         answers = await pool.connect(host if isinstance(host, Host) else Host(name=host) for host in hosts)
         for connection in answers.values.values():
-            await connection.call("session.ping")
+            await connection.call(protocol.Ping())
     return causes_of(answers.errors)
 
 

@@ -24,7 +24,8 @@ PATIENCE = 120
 
 
 class Rig(Observer):
-    def __init__(self, box, python, run_dir):
+    def __init__(self, box, python, run_dir, launcher="auto"):
+        self.launcher = launcher
         self.box, self.python, self.folder = box, python, RunFolder(run_dir)
         self.shared, self.ssh = box.shared, box.ssh
         self.events = []
@@ -44,6 +45,9 @@ class Rig(Observer):
 
     def job(self, arguments="", **settings):
         return Job(self.command(arguments), **settings)
+
+    def launched(self, job):
+        return job.model_copy(update={"launcher": self.launcher}) if job.launcher == "auto" else job
 
     def resumable(self, arguments="", adopt=False, pattern="model-{step}.pt", **settings):
         """It saves every fifth step."""
@@ -69,7 +73,13 @@ class Rig(Observer):
 
     def spawn(self, job, hosts="n1,n2"):
         """A launcher in a process that can be killed."""
-        arguments = [LAUNCHER, self.folder.path, self.box.ssh.config_file, hosts, job.model_dump_json()]
+        arguments = [
+            LAUNCHER,
+            self.folder.path,
+            self.box.ssh.config_file,
+            hosts,
+            self.launched(job).model_dump_json(),
+        ]
         launcher = subprocess.Popen([*DIES_WITH_US, sys.executable, *arguments], stderr=subprocess.PIPE)
         self.launchers.append(launcher)
         return launcher
@@ -95,7 +105,9 @@ class Rig(Observer):
         allocation = await provision(hosts, ssh=self.ssh, spares=spares)
         policy = Policy(**{"backoff": 0, **policy})
         folder = run_dir or self.folder.path
-        return await run_job(allocation, job, folder, key=key, policy=policy, checks=checks, observer=self)
+        return await run_job(
+            allocation, self.launched(job), folder, key=key, policy=policy, checks=checks, observer=self
+        )
 
     async def fails(self, job=None, **options):
         """The result of a job that fails and leaves nothing. With no job, of the one that was started."""
@@ -156,14 +168,20 @@ def blame(cause):
     return cause.category, cause.ranks, cause.hosts
 
 
+@pytest.fixture(params=["auto", "direct"], ids=["mpi", "direct"])
+def launcher(request):
+    """A test with a `rig` runs under both methods, unless it is marked `mpi_only`."""
+    return request.param
+
+
 @pytest.fixture
-async def rig(sandbox, mpi_python, tmp_path, monkeypatch):
+async def rig(sandbox, mpi_python, launcher, tmp_path, monkeypatch):
     """`rig(3)` gives a `Rig` on three new hosts."""
     monkeypatch.setenv("PREFECT_HOROVOD_HOME", str(tmp_path / "home"))
     made = []
 
     def make(hosts=2, **options):
-        made.append(Rig(sandbox(hosts, shared=True, **options), mpi_python, tmp_path / "run"))
+        made.append(Rig(sandbox(hosts, shared=True, **options), mpi_python, tmp_path / "run", launcher))
         return made[-1]
 
     yield make

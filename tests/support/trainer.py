@@ -1,4 +1,6 @@
-"""An mpi4py job that steps until it is told to finish, and suffers the faults that it is given.
+"""A job that steps until it is told to finish, and suffers the faults that it is given.
+
+Its ranks meet through mpi4py under mpirun, and else at MASTER_ADDR, as PyTorch's do.
 
 A fault is KIND:RANK:STEP[:ATTEMPTS], where RANK is a number, `all` or a host's name. Step 0 is
 the loading of a checkpoint.
@@ -16,7 +18,51 @@ import threading
 import time
 from pathlib import Path
 
-from mpi4py import MPI
+
+class MpiWorld:
+    def __init__(self):
+        from mpi4py import MPI
+
+        self.comm, self.rank = MPI.COMM_WORLD, MPI.COMM_WORLD.rank
+
+    def add_up(self, number):
+        """An allreduce that doesn't spin."""
+        mine, total = array.array("i", [number]), array.array("i", [0])
+        request = self.comm.Iallreduce(mine, total)
+        while not request.Test():
+            time.sleep(0.005)
+        return total[0]
+
+
+class TcpWorld:
+    """Like Gloo's, its ranks fail as soon as a peer's connection closes."""
+
+    def __init__(self):
+        self.rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        master = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        if self.rank == 0:
+            listener = socket.create_server(master)
+            self.peers = [listener.accept()[0] for _ in range(1, size)]
+            return
+        self.peers = [socket.socket()]
+        while self.peers[0].connect_ex(master):
+            time.sleep(0.02)
+            self.peers = [socket.socket()]
+
+    def add_up(self, number):
+        if self.rank:
+            self.peers[0].sendall(bytes([number]))
+            return self.allreduce_from(self.peers[0])
+        total = number + sum(map(self.allreduce_from, self.peers))
+        for peer in self.peers:
+            peer.sendall(bytes([total]))
+        return total
+
+    def allreduce_from(self, peer):
+        if not (data := peer.recv(1)):
+            raise RuntimeError("[gloo/transport/tcp/pair.cc:534] Connection closed by peer")
+        return data[0]
+
 
 parser = argparse.ArgumentParser()
 parser.add_argument("folder", type=Path)
@@ -28,18 +74,10 @@ parser.add_argument("--load")
 parser.add_argument("--log-every", type=int, default=1)
 parser.add_argument("--leave-after", type=int, help="steps of this attempt, after which it exits with 0")
 options = parser.parse_args()
-world, attempt = MPI.COMM_WORLD, os.environ.get("PREFECT_HOROVOD_ATTEMPT", "1")
+world = MpiWorld() if {"OMPI_COMM_WORLD_RANK", "PMI_RANK"} & os.environ.keys() else TcpWorld()
+attempt = os.environ.get("PREFECT_HOROVOD_ATTEMPT", "1")
 log = open(options.folder / f"log.{world.rank}", "a", buffering=1) if options.log == "file" else sys.stdout  # noqa: SIM115
 loss = 2.0
-
-
-def anyone(wants):
-    """An allreduce that doesn't spin."""
-    mine, total = array.array("i", [wants]), array.array("i", [0])
-    request = world.Iallreduce(mine, total)
-    while not request.Test():
-        time.sleep(0.005)
-    return total[0]
 
 
 def load_in_a_thread():
@@ -122,12 +160,12 @@ def main():
     last = min(options.steps, step + (options.leave_after or options.steps))
     with open(options.folder / f"pids.{world.rank}", "a") as pids:
         pids.write(f"{os.getpid()}\n")
-    while step < last and not anyone((options.folder / "finish").exists()):
+    while step < last and not world.add_up((options.folder / "finish").exists()):
         step += 1
         for fault in faults_at(step):
             next_batch(fault)
         time.sleep(0.04)
-        anyone(False)
+        world.add_up(False)
         logs = options.log != "none" and (world.rank == 0 or options.log != "first")
         if logs and step % options.log_every == 0:
             print(f"step {step} loss {loss:.4f}", file=log)

@@ -17,6 +17,8 @@ from prefect_horovod.run.quarantine import QuarantineFolder
 from prefect_horovod.tasks import launch, preflight, provision_hosts, should_retry, stores, train
 from prefect_horovod.testing import wait_until
 
+pytestmark = pytest.mark.mpi_only
+
 QUICK = Checks(skip=["collective"])
 TOKEN = "hf-5e4d3c2b1a00"
 
