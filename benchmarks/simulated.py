@@ -7,7 +7,7 @@ from typing import Any
 
 from prefect_horovod.agent.framing import Decoder, encode
 from prefect_horovod.model.host import Host
-from prefect_horovod.remote.connection import Machine
+from prefect_horovod.remote.machine import Machine
 
 Json = dict[str, Any]
 

@@ -60,20 +60,23 @@ async def blocked(hosts: int = 4, rounds: int = 3) -> None:
             fault.undo(box["n2"])
 
 
-async def launch(hosts: int = 64, rounds: int = 3) -> None:
+async def launch(hosts: int = 64, rounds: int = 3, methods: str = "mpi,direct") -> None:
     """Seconds from the launch until every rank's first line has reached the launcher."""
     seconds = defaultdict(list)
     with cluster(hosts, for_peers=True) as box:
         for _ in range(rounds):
             seconds["mpirun over ssh"].append(_mpirun_until_all_print(box))
-            async with launched(box, Job(IDLE), policy=Policy(retries=1)) as launcher:
-                seconds["ours, cold"].append(await launcher.all_started() - launcher.began)
-                killed = time.time()
-                box.hosts[-1].run("kill -KILL $(cat /tmp/rank)")
-                again = await launcher.all_started(attempt=2)
-                seconds["ours, a restart"].append(again - launcher.result.attempts[1].started_at.timestamp())
-                seconds["the same, from the kill of a rank"].append(again - killed)
-            wait_until(lambda: not any(host.processes() for host in box.hosts))
+            for method in methods.split(","):
+                job = Job.model_validate({"command": IDLE, "launcher": method})
+                async with launched(box, job, policy=Policy(retries=1)) as launcher:
+                    seconds[f"{method}, cold"].append(await launcher.all_started() - launcher.began)
+                    killed = time.time()
+                    box.hosts[-1].run("kill -KILL $(cat /tmp/rank)")
+                    again = await launcher.all_started(attempt=2)
+                    began = launcher.result.attempts[1].started_at.timestamp()
+                    seconds[f"{method}, a restart"].append(again - began)
+                    seconds[f"{method}, from the kill of a rank"].append(again - killed)
+                wait_until(lambda: not any(host.processes() for host in box.hosts))
     _compare(seconds)
 
 

@@ -20,8 +20,7 @@ from prefect_horovod.model.run_folder import RunFolder
 from prefect_horovod.preflight import Checks
 from prefect_horovod.report.terminal import print_result
 from prefect_horovod.run import Policy
-from prefect_horovod.run.api import describe_launch, new_key
-from prefect_horovod.run.machine import Run, open_run
+from prefect_horovod.run.api import Run, describe_launch, new_key, open_run
 from prefect_horovod.run.stopping import stop_run
 
 _EXIT_STATUS = {"succeeded": 0, "cancelled": CANCELLED}

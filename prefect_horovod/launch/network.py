@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from prefect_horovod.model.cause import Cause
 from prefect_horovod.model.errors import Failure
 from prefect_horovod.model.folding import fold_hosts
-from prefect_horovod.remote.connection import Interface, Machine
+from prefect_horovod.remote.machine import Interface, Machine
 
 Network = dict[str, Interface]
 """The interface that each host uses, by host name."""

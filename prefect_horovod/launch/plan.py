@@ -4,7 +4,7 @@ from prefect_horovod.launch.mpi.flavour import Flavour
 from prefect_horovod.model.base import Record
 from prefect_horovod.model.host import Host
 from prefect_horovod.model.result import Method
-from prefect_horovod.remote.connection import Interface
+from prefect_horovod.remote.machine import Interface
 
 
 class HostPlan(Record):

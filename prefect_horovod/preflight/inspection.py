@@ -30,8 +30,9 @@ from prefect_horovod.preflight.findings import from_cause, unchecked
 from prefect_horovod.preflight.programs import read_command
 from prefect_horovod.preflight.report import OnProgress
 from prefect_horovod.preflight.resources import Clock
-from prefect_horovod.remote.connection import AgentConnection, Machine
+from prefect_horovod.remote.connection import AgentConnection
 from prefect_horovod.remote.errors import NoAnswer, RequestRefused, causes_of, is_refusal
+from prefect_horovod.remote.machine import Machine
 from prefect_horovod.remote.pool import ConnectionPool, ask_all
 from prefect_horovod.ssh.errors import RemoteError
 

@@ -10,7 +10,7 @@ from prefect_horovod.model.job import Job
 from prefect_horovod.preflight import gpus
 from prefect_horovod.preflight.facts import Facts
 from prefect_horovod.preflight.findings import Fault, finding, from_cause, groups, named, on_each
-from prefect_horovod.remote.connection import Machine
+from prefect_horovod.remote.machine import Machine
 
 
 def name_findings(machines: Mapping[str, Machine], facts: Mapping[str, Facts]) -> list[Finding]:

@@ -1,20 +1,16 @@
-"""The connection to one host's agent, and what the host says of itself."""
+"""The connection to one host's agent."""
 
 import asyncio
-import hashlib
-import ipaddress
 import time
 from typing import TypeVar
 
-from pydantic import field_validator
-
 from prefect_horovod.agent import protocol
-from prefect_horovod.model.base import Record
 from prefect_horovod.model.host import Host, SSHSettings
 from prefect_horovod.model.job import Job, plain_names
 from prefect_horovod.model.log import log
 from prefect_horovod.remote import bundle
 from prefect_horovod.remote.errors import NoAnswer
+from prefect_horovod.remote.machine import Machine
 from prefect_horovod.remote.transport import Channel, Transport
 from prefect_horovod.ssh.errors import LoginFailed, RemoteError, agent_failure
 
@@ -23,44 +19,6 @@ T = TypeVar("T")
 CALL_TIMEOUT = 30
 _SETUP_TIMEOUT = 130
 _PING_TIMEOUT = 10
-
-
-class Interface(Record):
-    """An IPv4 address of a host."""
-
-    name: str
-    address: str
-    prefix: int
-    mtu: int
-
-    @property
-    def network(self) -> ipaddress.IPv4Network:
-        return ipaddress.IPv4Network((self.address, self.prefix), strict=False)
-
-
-class Machine(Record):
-    """A host, as it was at our last log-in."""
-
-    hostname: str
-    identity: str
-    """The same after a restart or a change of address, and different for a replacement."""
-    instance: str
-    """Equal for two names of one running machine. It changes with a restart."""
-    interfaces: list[Interface]
-    ssh_address: str | None
-    ssh_port: int | None
-    python: str
-    """The version that runs the agent, which need not be the job's."""
-
-    @property
-    def boot(self) -> str:
-        """Changes when the machine restarts, or the container that stands for it, and at no other time."""
-        return self.instance.partition(" ")[0]
-
-    @field_validator("identity", mode="before")
-    @classmethod
-    def _digest(cls, parts: list[str] | str) -> str:
-        return parts if isinstance(parts, str) else hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
 
 
 class AgentConnection:

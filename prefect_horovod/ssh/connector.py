@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import cache, cached_property
 from typing import Any
+from weakref import WeakSet
 
 import asyncssh
 
@@ -50,6 +51,7 @@ class SshConnector:
         self._jumps: dict[str, asyncio.Task[Connection]] = {}
         self._proxy_commands = asyncio.Semaphore(_PROXY_COMMANDS_AT_ONCE)
         self._last_login = 0.0
+        self._running: WeakSet[Connection] = WeakSet()
 
     async def connect(self, host: Host) -> Connection:
         """Log in. Raises LoginFailed, or BadInput for a key or a configuration that can't be used."""
@@ -70,9 +72,14 @@ class SshConnector:
             if isinstance(error, BROKEN):
                 raise agent_failure(host.name, self._ssh.python, error) from None
             raise
+        self._running.add(connection)
         return stdin, stdout, stderr, connection.abort
 
     async def close(self) -> None:
+        """Hang up on every command and jump host. Once it returns, their sockets are closed."""
+        for connection in (running := list(self._running)):
+            connection.abort()
+        await asyncio.gather(*(connection.wait_closed() for connection in running))
         while self._jumps:
             _, jump = self._jumps.popitem()
             jump.cancel()

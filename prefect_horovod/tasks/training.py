@@ -19,7 +19,7 @@ from prefect_horovod.model.job import Job
 from prefect_horovod.model.result import Attempt, Result
 from prefect_horovod.preflight import Checks
 from prefect_horovod.run import Policy
-from prefect_horovod.run.machine import CANCEL_GRACE_SECONDS, open_run
+from prefect_horovod.run.api import CANCEL_GRACE_SECONDS, open_run
 from prefect_horovod.run.state import RunState
 from prefect_horovod.tasks import keys, stores
 from prefect_horovod.tasks.cancellation import CancelWatch

@@ -10,15 +10,10 @@ from support.environments import built
 from prefect_horovod.diagnose import diagnose
 from prefect_horovod.diagnose.signs import TABLE
 from prefect_horovod.diagnose.signs.toolchain import NO_MPIRUN
+from prefect_horovod.launch.direct import NO_MPI_INIT
 from prefect_horovod.model.text import LINE_CHARS, MOST_LINES
 
 MARK = "prefect-horovod-found-no-mpirun"
-WITHOUT_MPIRUN = {
-    "OMPI_MCA_pml": MARK,
-    "OMPI_MCA_ess_singleton_isolated": "1",  # Or Open MPI 4 fails for want of orted, without the mark.
-    "MPIR_CVAR_CH4_NETMOD": MARK,
-    "MPIR_CVAR_COLL_SELECTION_TUNING_JSON_FILE": MARK,  # With only the last, MPICH 5 crashes in silence.
-}
 DEAD = {"daemon_failed": True, "daemon_log": "OSError: [Errno 28] No space left on device\n"}
 
 
@@ -103,7 +98,7 @@ def test_a_real_mpi_init_without_mpirun_fails_and_is_explained(mpi_python, libra
     libraries = {"LD_LIBRARY_PATH": str(built(library) / "lib")} if library else {}
     done = subprocess.run(
         [mpi_python, "-c", "from mpi4py import MPI"],
-        env={**os.environ, **WITHOUT_MPIRUN, **hidden, **libraries},
+        env={**os.environ, **NO_MPI_INIT, **hidden, **libraries},
         capture_output=True,
         text=True,
         timeout=60,
@@ -121,6 +116,6 @@ def test_the_mark_outweighs_a_crash_that_follows_it():
 
 @pytest.mark.parametrize("form", ["{}={}", " '{}': '{}',", 'declare -x {}="{}"'])
 def test_a_script_that_prints_its_variables_is_not_taken_for_one_that_uses_mpi(form):
-    log = "".join(form.format(*pair) + "\n" for pair in WITHOUT_MPIRUN.items())
+    log = "".join(form.format(*pair) + "\n" for pair in NO_MPI_INIT.items())
     failed = rank(0, exit_code=1, raised=raised("KeyError: 'x'"), log_tail=log)
     assert direct("rank_failed", failed).category == "user_code"

@@ -98,7 +98,8 @@ def test_passwords_in_urls_are_masked():
 
 
 @pytest.mark.parametrize(
-    ("data", "words"), [(b"PK\x03\x04abc", "unpack"), (gzip.compress(b"a")[:10] + b"\xff" * 9, "damaged")]
+    ("data", "words"),
+    [(b"PK\x03\x04abc", "unpack"), (gzip.compress(b"a", mtime=0)[:10] + b"\xff" * 9, "damaged")],
 )
 def test_what_cannot_be_read_is_refused(data, words):
     with pytest.raises(BadInput, match=words):

@@ -189,7 +189,7 @@ async def test_a_pipe_is_not_asked_again():
     assert (names(allocation.hosts), await allocation.candidates()) == (["a"], [])
 
 
-CHECKS = [
+BUILT_IN = [
     HostList(hosts="a:4"),
     HostFile(path="hosts"),
     SchedulerHosts(),
@@ -199,7 +199,7 @@ CHECKS = [
 ]
 
 
-@pytest.mark.parametrize("source", CHECKS, ids=lambda source: source.kind)
+@pytest.mark.parametrize("source", BUILT_IN, ids=lambda source: source.kind)
 def test_a_built_in_source_survives_json_and_explains_its_fields(source):
     for holder in (Holder(source=source), Allocation(hosts=[Host(name="a")], source=source)):
         assert type(holder).model_validate_json(holder.model_dump_json()) == holder

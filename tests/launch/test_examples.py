@@ -32,7 +32,7 @@ def logs(result):
     return [Path(result.run_dir, rank.log).read_text() for rank in result.attempts[-1].ranks]
 
 
-async def test_ddp_with_gloo_names_a_stuck_rank_and_resumes(sandbox, allocate, tmp_path):
+async def test_ddp_with_gloo_names_a_stuck_rank_and_resumes(sandbox, allocate, launcher, tmp_path):
     box = sandbox(2, shared=True, interfaces={"n2": "ens5"})
     for host in box.hosts:
         host.add_docker_bridge()
@@ -45,6 +45,7 @@ async def test_ddp_with_gloo_names_a_stuck_rank_and_resumes(sandbox, allocate, t
         workdir=str(box.shared),
         progress=Progress(pattern=r"step (?P<step>\d+) loss (?P<loss>\S+)"),
         checkpoints=Checkpoints(folder="saved", pattern="model-{step}.pt", resume=["--resume", "{path}"]),
+        launcher=launcher,
         hang_timeout=4,
         deadline=200,
     )
@@ -67,12 +68,18 @@ async def test_the_mpi4py_example(sandbox, allocate, mpi_python, tmp_path):
     assert float(first.split()[-1]) == pytest.approx(math.pi, abs=0.02)
 
 
-@pytest.mark.extended
-@pytest.mark.parametrize(("part", "stack"), [("tensorflow", "horovod.tensorflow"), ("pytorch", "torch")])
-async def test_preflights_allreduce_uses_the_framework_that_is_there(sandbox, allocate, part, stack):
+@pytest.mark.parametrize(
+    ("part", "stack", "method"),
+    [
+        pytest.param("tensorflow", "horovod.tensorflow", "mpi", marks=pytest.mark.extended),
+        ("pytorch", "torch", "mpi"),
+        ("pytorch", "torch", "direct"),
+    ],
+)
+async def test_preflights_allreduce_uses_the_framework_that_is_there(sandbox, allocate, part, stack, method):
     box = sandbox(2)
     box.write("train.py", f"import {stack}\n")
-    job = Job([str(built(part) / "bin/python"), "train.py"])
+    job = Job([str(built(part) / "bin/python"), "train.py"], launcher=method)
     async with ConnectionPool(box.ssh) as pool:
         report = await run_preflight(Target(pool, allocate(box, "n1,n2"), job, Checks()))
     assert report.ok, report.cause

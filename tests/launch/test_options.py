@@ -12,7 +12,7 @@ from prefect_horovod.launch.mpi.flavour import Flavour, detect
 from prefect_horovod.launch.mpi.options import parse_options, parse_parameters
 from prefect_horovod.launch.plan import HostPlan, MpiPlan, Plan
 from prefect_horovod.model.errors import BadInput
-from prefect_horovod.remote.connection import Interface
+from prefect_horovod.remote.machine import Interface
 
 OPEN_MPI_4, OPEN_MPI_5, MPICH = (
     Flavour("Open MPI", "4.1.4"),

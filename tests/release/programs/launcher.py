@@ -4,13 +4,12 @@ import asyncio
 import sys
 
 import prefect_horovod.records.errors
+from prefect_horovod.records.events import Event, Observer
+from prefect_horovod.records.result import Result
+from prefect_horovod.records.run_folder import RunFolder
 
 from prefect_horovod import Job, SSHSettings, provision
-from prefect_horovod.model.events import Event, Observer
-from prefect_horovod.model.result import Result
-from prefect_horovod.model.run_folder import RunFolder
-from prefect_horovod.run.api import run_job
-from prefect_horovod.run.policy import Policy
+from prefect_horovod.recover import Policy, run_job
 
 
 class Printer(Observer):
