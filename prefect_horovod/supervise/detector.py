@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Literal, get_args
 
+from prefect_horovod.agent.protocol import HostReport
+from prefect_horovod.agent.stored import ProcessState
 from prefect_horovod.model.evidence import Trigger
 from prefect_horovod.model.job import Job
 from prefect_horovod.supervise.host_monitor import AttemptContext, HostMonitor
@@ -53,7 +55,7 @@ class FailureDetector:
             return None if any(self._may_yet_send_logs(host, now) for host in unfinished) else "finished"
         if any("cancelled" in (host.report.ending, host.report.stopped_for) for host in self._hosts):
             return "cancelled"
-        failed = [state for report, state in ranks if state and report.has_failed(state)]
+        failed = [state for report, state in ranks if state and self._has_failed(report, state)]
         if not failed and any(host.report.ending for host in self._hosts):
             return "lease_ended"
         if any(host.report.restarted for host in unfinished) and self._has_heard_leader(now):
@@ -97,6 +99,11 @@ class FailureDetector:
         if any(self._may_hide_progress(host, now) for host in unfinished):
             return None
         return "no_start" if self._tracker.last is None else "no_progress"
+
+    def _has_failed(self, report: HostReport, state: ProcessState) -> bool:
+        """A rank that exits with 0 on a signal from outside has failed. Under MPI, mpirun ends for it."""
+        was_told = state.told_to_end and report.ended_by_itself(state) and not self._ranks_need_leader
+        return was_told or report.has_failed(state)
 
     def _is_unseen(self, host: HostMonitor, now: float) -> bool:
         return host.report.forgotten or not host.is_in_touch(now)

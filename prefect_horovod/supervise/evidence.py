@@ -109,6 +109,8 @@ class _HostView:
             found.ended_by_mpi = self._method.ranks_need_it and (
                 state.told_to_end or (state.vanished and (leader_ended or self._daemon_failed))
             )
+            if state.told_to_end and state.exit_code == 0 and not self._method.ranks_need_it:
+                found.exit_code, found.signal = None, "SIGTERM"  # It only left tidily.
             if state.exit_code:
                 found.raised = self._raised(state.raised)
         elif not state.is_over:

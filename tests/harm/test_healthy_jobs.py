@@ -200,11 +200,20 @@ async def test_a_script_may_end_its_helpers_by_signalling_its_group(rig, kill):
     assert (await rig().run(Job(["bash", "-c", script]))).status == "succeeded"
 
 
-async def test_a_script_that_exits_with_0_on_a_signal_from_outside_has_not_finished(rig):
+@pytest.mark.mpi_only
+async def test_a_script_that_exits_with_0_when_mpirun_is_signalled_has_not_finished(rig):
     two = rig()
     await two.start(two.job("--fault save-on-term:all:1"))
     (mpirun,) = [each for each in two.box["n1"].processes() if each.argv[0].endswith("mpirun")]
     two.box["n1"].run(f"kill {mpirun.pid}")
+    assert (await two.fails()).status == "failed"
+
+
+async def test_a_script_that_exits_with_0_on_a_signal_from_outside_has_not_finished(rig):
+    two = rig()
+    await two.start(two.job("--fault save-on-term:all:1"))
+    for rank, host in enumerate(two.box.hosts):
+        host.run(f"kill -TERM -$(($(ps -o pgid= {two.pids(rank)[0]})))", check=False)
     assert (await two.fails()).status == "failed"
 
 

@@ -52,14 +52,14 @@ class TcpWorld:
     def add_up(self, number):
         if self.rank:
             self.peers[0].sendall(bytes([number]))
-            return self.allreduce_from(self.peers[0])
-        total = number + sum(map(self.allreduce_from, self.peers))
+            return self.receive(self.peers[0])
+        total = number + sum(map(self.receive, self.peers))
         for peer in self.peers:
             peer.sendall(bytes([total]))
         return total
 
-    def allreduce_from(self, peer):
-        if not (data := peer.recv(1)):
+    def receive(self, comm):
+        if not (data := comm.recv(1)):
             raise RuntimeError("[gloo/transport/tcp/pair.cc:534] Connection closed by peer")
         return data[0]
 
