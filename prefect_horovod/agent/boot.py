@@ -16,6 +16,8 @@ def bytecode_tag() -> bytes:
 
 
 class MemoryImporter:
+    """Imports the agent's modules from their source or bytecode, by name."""
+
     def __init__(self, modules: Dict[str, Any]) -> None:
         self._modules = modules
 

@@ -37,7 +37,7 @@ class WatchedHost(Protocol):
 
 
 class LaunchMethod(ABC):
-    """It keeps no state, so that one launcher can finish another's start."""
+    """A way of starting ranks. It keeps no state, so that one launcher can finish another's start."""
 
     leader: ClassVar[str]
     """The leader's name, and its log's."""

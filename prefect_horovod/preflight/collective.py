@@ -11,13 +11,12 @@ from prefect_horovod.model.cause import Cause, Finding
 from prefect_horovod.model.errors import Failure
 from prefect_horovod.model.job import Job
 from prefect_horovod.model.result import Method
-from prefect_horovod.preflight.bandwidth import check_bandwidth, in_bits
 from prefect_horovod.preflight.blame import isolate
 from prefect_horovod.preflight.fabric import fallback_findings
 from prefect_horovod.preflight.facts import Toolchain
 from prefect_horovod.preflight.findings import finding, from_cause, named
 from prefect_horovod.preflight.inspection import Inspection
-from prefect_horovod.preflight.network import port_ranges
+from prefect_horovod.preflight.network import check_bandwidth, in_bits, port_ranges
 from prefect_horovod.preflight.toolchain import FRAMEWORKS, agent_source
 from prefect_horovod.supervise.trial import run_trial
 

@@ -7,7 +7,7 @@ from prefect_horovod.launch.mpi.flavour import Flavour, detect
 
 
 class Facts(HostFacts):
-    """For the quick checks."""
+    """A host's facts for the quick checks, with its share of the job."""
 
     granted_gpus: list[int] | None = None
     """By a scheduler."""
@@ -17,7 +17,7 @@ class Facts(HostFacts):
 
 
 class Toolchain(Software):
-    """For the slow checks."""
+    """A host's software for the slow checks, and what the job's script uses of it."""
 
     programs: Programs
     gpus: int = 0

@@ -43,7 +43,7 @@ MARGIN_SECONDS = 10
 
 
 class Timeouts(NamedTuple):
-    """Seconds."""
+    """The seconds that an inspection allows for each of its steps."""
 
     login: float | None
     facts: float

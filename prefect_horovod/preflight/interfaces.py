@@ -3,12 +3,11 @@
 import ipaddress
 from collections.abc import Iterator, Mapping, Sequence
 
-from prefect_horovod.launch.mpi.options import exported
+from prefect_horovod.launch.mpi.options import exported, mca_settings
 from prefect_horovod.launch.network import Network
 from prefect_horovod.model.cause import Finding
 from prefect_horovod.preflight.facts import Facts
 from prefect_horovod.preflight.findings import Fault, differences, on_each
-from prefect_horovod.preflight.mca import mca_settings
 from prefect_horovod.remote.machine import Interface, Machine
 
 _FIX = "Leave it unset, or name the network with --interface, which sets it for MPI, NCCL and Gloo alike."

@@ -1,22 +1,22 @@
-"""Finds the network over which the hosts can open TCP connections to each other, as MPI and NCCL will."""
+"""TCP between the hosts: the network on which all can connect, as MPI and NCCL will, and its speed."""
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Mapping, Sequence
+import statistics
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
-from prefect_horovod.agent.protocol import RENDEZVOUS_PORTS, Connect, Listen, StopListening
-from prefect_horovod.launch.mpi.options import exported
+from prefect_horovod.agent.protocol import RENDEZVOUS_PORTS, Connect, Listen, MeasureSpeed, StopListening
+from prefect_horovod.launch.mpi.options import exported, mca_settings
 from prefect_horovod.launch.network import Network, candidate_networks
 from prefect_horovod.model.cause import Finding
 from prefect_horovod.model.errors import Failure
 from prefect_horovod.model.result import Method
 from prefect_horovod.preflight.blame import Blocked, Pair, blame, cover, ring
 from prefect_horovod.preflight.facts import Facts
-from prefect_horovod.preflight.findings import finding, from_cause, groups, named, unchecked
+from prefect_horovod.preflight.findings import Fault, finding, from_cause, groups, named, on_each, unchecked
 from prefect_horovod.preflight.inspection import MARGIN_SECONDS, Inspection
-from prefect_horovod.preflight.mca import mca_settings
 from prefect_horovod.remote.connection import AgentConnection
 from prefect_horovod.remote.pool import Answers, ask_all
 
@@ -26,9 +26,14 @@ _UNPRIVILEGED: PortRange = (1024, 65535)
 # Enough for a healthy network. What fails in this time gets a second, patient try.
 _FIRST_TRY_SECONDS = 0.3
 _AT_ONCE = 128
+_MEASURE_SECONDS = 0.15
+_SLOW_SHARE = 0.25
+_TRIES = 3
 
 
 class Probe(NamedTuple):
+    """One connection to try."""
+
     pair: Pair
     kind: int
     """Which of the destination's ports."""
@@ -209,3 +214,76 @@ def _finding(blocked: Blocked, network: Network, ports: PortRange, examples: lis
 def _subnets(network: Network, names: Sequence[str]) -> str:
     subnets = sorted({network[name].network for name in names})
     return ", ".join(map(str, subnets[:4])) + (" and more" if len(subnets) > 4 else "")
+
+
+def in_bits(bytes_a_second: float) -> str:
+    megabits = bytes_a_second * 8 / 1e6
+    return f"{megabits / 1000:.1f} Gbit/s" if megabits >= 1000 else f"{megabits:.3g} Mbit/s"
+
+
+def host_speeds(rates: Mapping[Pair, float]) -> dict[str, float]:
+    """The slower of its directions, each with its better neighbour, so a slow host drags no other down."""
+    best: dict[str, dict[int, float]] = {}
+    for pair, rate in rates.items():
+        for direction, name in enumerate(pair):
+            own = best.setdefault(name, {})
+            own[direction] = max(rate, own.get(direction, 0))
+    return {name: min(own.values()) for name, own in best.items()}
+
+
+def slow_hosts(speeds: Mapping[str, float]) -> list[Finding]:
+    median = statistics.median_high(speeds.values())
+
+    def judge(speed: float) -> Iterator[Fault]:
+        if speed < _SLOW_SHARE * median:
+            what = (
+                f"TCP is far slower than the median of {in_bits(median)}, and all ranks wait for the slowest."
+            )
+            fix = "Check the link's speed and errors (`ethtool`, `ip -s link`), or replace the host."
+            yield Fault("warning", "network", what, fix, in_bits(speed))
+
+    return on_each("collective", speeds, judge)
+
+
+async def check_bandwidth(
+    connections: Sequence[AgentConnection], network: Network, ports: PortRange
+) -> tuple[list[Finding], str]:
+    """Each host's TCP throughput, as findings and a note.
+
+    An allreduce runs at one speed for all, so it can't show which host is slow. A slow host is measured
+    again, since a moment's load slows any.
+    """
+    rates: dict[Pair, float] = {}
+    async with listening(connections, [ports], stream=True) as listeners:
+        errors = dict(listeners.errors)
+        names = list(listeners.values)
+        for _ in range(_TRIES):
+            pairs = ring(names, [1])
+            for start in range(0, len(pairs), len(names) or 1):
+                sources = {target: source for source, target in pairs[start : start + len(names)]}
+                requests = {
+                    target: MeasureSpeed(
+                        address=network[source].address,
+                        port=listeners.values[source][0],
+                        seconds=_MEASURE_SECONDS,
+                    )
+                    for target, source in sources.items()
+                }
+                answers = await _measure(connections, requests)
+                errors |= answers.errors
+                for name, rate in answers.values.items():
+                    rates[sources[name], name] = max(rate, rates.get((sources[name], name), 0))
+            if errors or not slow_hosts(host_speeds(rates)):
+                break
+    if errors:
+        reasons = {name: f"TCP's speed is unknown ({error})" for name, error in errors.items()}
+        return unchecked("collective", "network", reasons), ""
+    speeds = host_speeds(rates)
+    return slow_hosts(speeds), f"TCP {in_bits(statistics.median_high(speeds.values()))} a host"
+
+
+async def _measure(
+    connections: Sequence[AgentConnection], requests: Mapping[str, MeasureSpeed]
+) -> Answers[float]:
+    asked = [connection for connection in connections if connection.name in requests]
+    return await ask_all(asked, lambda connection: connection.call(requests[connection.name], MARGIN_SECONDS))

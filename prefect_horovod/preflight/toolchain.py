@@ -1,15 +1,17 @@
 """What the job's own Python and MPI say of themselves."""
 
+import difflib
 import re
+from collections.abc import Collection
 from importlib import resources
 
 from prefect_horovod.agent import protocol
 from prefect_horovod.agent.protocol import Programs
+from prefect_horovod.launch.mpi.options import mca_settings
 from prefect_horovod.model.cause import Finding
 from prefect_horovod.preflight.facts import Toolchain
-from prefect_horovod.preflight.findings import unchecked
+from prefect_horovod.preflight.findings import finding, unchecked
 from prefect_horovod.preflight.inspection import MARGIN_SECONDS, Inspection
-from prefect_horovod.preflight.mca import mca_findings, mca_settings
 from prefect_horovod.remote.connection import AgentConnection
 from prefect_horovod.remote.pool import ask_all
 from prefect_horovod.ssh.errors import RemoteError
@@ -75,3 +77,17 @@ async def check_mca(inspection: Inspection) -> list[Finding]:
 def distribution(name: str) -> str:
     """As package indexes spell it."""
     return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def mca_findings(names: Collection[str], known: Collection[str], mpi: str) -> list[Finding]:
+    """Of unknown names. Only a warning: a setting for a part that this build lacks does no harm."""
+    findings = []
+    for name in names:
+        # Version 5 takes the runtime's parameters under their old names too.
+        if name not in known and name.replace("orte_", "prte_").replace("plm_rsh_", "plm_ssh_") not in known:
+            close = difflib.get_close_matches(name[:100], known, 1, 0.75)
+            summary = f"{mpi} lists no MCA parameter {name}, and ignores a name that it doesn't know"
+            summary += f": did you mean {close[0]}?" if close else "."
+            fix = f"Write {close[0]}." if close else "Remove it, or find its name in `ompi_info --all`."
+            findings.append(finding("mca", "warning", "toolchain", summary, fix))
+    return findings

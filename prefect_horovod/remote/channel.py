@@ -19,10 +19,14 @@ T = TypeVar("T")
 
 
 class Reader(Protocol):
+    """A command's output."""
+
     async def read(self, size: int, /) -> bytes: ...
 
 
 class Writer(Protocol):
+    """A command's input."""
+
     def write(self, data: bytes, /) -> None: ...
 
 

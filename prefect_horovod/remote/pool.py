@@ -19,6 +19,8 @@ _RETRY_LOGIN_AFTER_SECONDS = 5
 
 
 class Named(Protocol):
+    """Anything that stands for a host."""
+
     @property
     def name(self) -> str: ...
 

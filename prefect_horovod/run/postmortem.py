@@ -24,7 +24,7 @@ _NO_FAULT_OF_THE_HOSTS = ("cancelled", "deadline", "lease_ended", "forgotten", "
 
 @dataclass
 class Postmortem:
-    """One run's."""
+    """Finds out how each of a run's attempts went, once it has been stopped."""
 
     job: Job
     policy: Policy

@@ -20,7 +20,7 @@ _LAST_LOOK_TIMEOUT = 3
 
 
 class CheckpointMonitor:
-    """It looks through one host that is in touch, often at first and then ever less."""
+    """Lists the folder through one host that is in touch, often at first and then ever less."""
 
     def __init__(
         self, folder: CheckpointFolder, supervisor: Supervisor, emit: Callable[[Event], None]

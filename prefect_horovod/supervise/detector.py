@@ -27,7 +27,7 @@ _LIKE_A_STEP = re.compile(r"(?:step|iter|loss)\w*\W{1,3}\d", re.IGNORECASE)
 
 
 class FailureDetector:
-    """One attempt's. Each `from_` method gives a verdict, or None if its kind of evidence doesn't."""
+    """Judges one attempt. Each `from_` method gives a verdict, or None if its evidence doesn't."""
 
     def __init__(self, context: AttemptContext, hosts: Sequence[HostMonitor]) -> None:
         self._hosts, self._job, self._tracker = hosts, context.job, context.tracker

@@ -12,7 +12,7 @@ _TAIL_BYTES = 1 << 16
 
 
 class AttemptLogs:
-    """Those of all its hosts, by host and by name."""
+    """Writes the logs of all of an attempt's hosts, by host and by name."""
 
     def __init__(self, folder: RunFolder, number: int, cap: int) -> None:
         self.disk = DiskQueue()

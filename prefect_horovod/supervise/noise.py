@@ -35,7 +35,7 @@ _INCIDENTAL = re.compile(
 
 
 class NoiseFilter:
-    """For one stream."""
+    """Remembers one stream's complaints, so that their repetitions aren't progress."""
 
     def __init__(self) -> None:
         self._seen: dict[str, None] = {}

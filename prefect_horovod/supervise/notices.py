@@ -11,7 +11,7 @@ _LONG_UNHEARD_SECONDS = 10
 
 
 class Notices:
-    """One attempt's."""
+    """Gives one attempt's warnings, each once."""
 
     def __init__(self, context: AttemptContext, hosts: Sequence[HostMonitor]) -> None:
         self._hosts, self._job, self._tracker = hosts, context.job, context.tracker

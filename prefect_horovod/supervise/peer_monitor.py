@@ -18,7 +18,7 @@ FindSpares = Callable[[], Awaitable[list[AgentConnection]]]
 
 
 class PeerMonitor:
-    """Sets each host's `cut_off`."""
+    """Has peers look for each host that is silent, and sets its `cut_off`."""
 
     def __init__(
         self, launch: Launch, hosts: Sequence[HostMonitor], notices: Notices, find_spares: FindSpares | None

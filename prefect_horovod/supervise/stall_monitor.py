@@ -15,7 +15,7 @@ OnStall = Callable[[Evidence, bool], Awaitable[None]]
 
 
 class StallMonitor:
-    """It reports each silence once, and once more if it becomes a hang."""
+    """Reports each long silence once, and once more if it becomes a hang."""
 
     def __init__(self, supervisor: Supervisor, on_stall: OnStall) -> None:
         self._supervisor, self._on_stall = supervisor, on_stall

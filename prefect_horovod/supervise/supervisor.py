@@ -48,7 +48,7 @@ class StopResult:
 
 
 class Supervisor:
-    """One attempt's. Cancelling `watch` leaves the job running: only `end` signals anything."""
+    """Watches and ends one attempt. Cancelling `watch` leaves the job running: only `end` signals it."""
 
     def __init__(
         self,

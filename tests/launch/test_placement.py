@@ -1,7 +1,6 @@
 import pytest
 
-from prefect_horovod.launch.mpi.options import parse_options
-from prefect_horovod.launch.mpi.placement import follow_policy
+from prefect_horovod.launch.mpi.options import follow_policy, parse_options
 from prefect_horovod.launch.placement import gpu_share, place_ranks
 from prefect_horovod.model.errors import BadInput, Failure
 from prefect_horovod.model.host import Host

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefect_horovod.preflight.bandwidth import host_speeds, slow_hosts
 from prefect_horovod.preflight.blame import blame, cover, isolate, ring
+from prefect_horovod.preflight.network import host_speeds, slow_hosts
 
 
 def names(count):

@@ -16,6 +16,8 @@ _running: Set[int] = set()
 
 
 class Output(NamedTuple):
+    """How a command ended, and the end of what it printed."""
+
     status: Optional[int]
     """None if it ran out of time."""
     stdout: bytes

@@ -17,6 +17,8 @@ _ROUNDS = 3
 
 
 class World(NamedTuple):
+    """This rank's place among the others, in terms that all stacks share."""
+
     rank: int
     size: int
     on_gpu: bool

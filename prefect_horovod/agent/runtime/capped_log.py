@@ -13,6 +13,8 @@ _PIECES = 8
 
 
 class CappedLog:
+    """One log, of which at most `cap` bytes are kept."""
+
     def __init__(self, path: str, cap: int, mode: int = 0o600) -> None:
         self.path = path
         self._cap = cap

@@ -11,15 +11,16 @@ from contextlib import suppress
 from typing import Callable, Dict
 
 from ..stored import ExitBarrier, rank_name
-from .rank import run_rank
+from .rank import FOLDER_VARIABLE, run_rank
 from .state import AttemptFolder
 
 _SOCKET_TIMEOUT = 2
 _REPORT_TIMEOUT = 10
 
 
-def run_all_ranks(attempt: AttemptFolder) -> int:
+def main() -> int:
     """Returns 0 if they all did. Whatever befalls this process, the ranks go on."""
+    attempt = AttemptFolder(os.environ[FOLDER_VARIABLE])
     wrappers = {_fork_wrapper(attempt, rank): rank for rank in attempt.plan.ranks}
     barrier = attempt.plan.exit_barrier
     have_others_finished = _listen(barrier) if barrier and barrier.position == 0 else lambda: True

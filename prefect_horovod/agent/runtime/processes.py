@@ -9,6 +9,8 @@ from .files import read_bytes, read_link
 
 
 class Process(NamedTuple):
+    """A process, as it was when we looked."""
+
     pid: int
     parent: int
     state: str

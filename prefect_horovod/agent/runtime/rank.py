@@ -37,9 +37,10 @@ def _restore_variables(env: Dict[str, str]) -> None:
         env[os.fsdecode(bytes.fromhex(saved[len(_SAVED_PREFIX) :]))] = env.pop(saved)
 
 
-def rank_of_mpirun() -> int:
-    """The number that mpirun has given to this process."""
-    return next(int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ)
+def main() -> int:
+    """Runs the rank that mpirun has named in this process's environment."""
+    rank = next(int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ)
+    return run_rank(AttemptFolder(os.environ[FOLDER_VARIABLE]), rank)
 
 
 def run_rank(attempt: AttemptFolder, rank: int) -> int:

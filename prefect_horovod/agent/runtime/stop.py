@@ -1,5 +1,6 @@
 """Ends a job's processes. They are known by descent and by the job's key, never by name."""
 
+import glob
 import os
 import signal
 import time
@@ -8,14 +9,14 @@ from typing import Callable, Iterator, List, Optional
 
 from ..stored import Ending, StopState
 from . import processes
-from .files import remove_tree
-from .mpich_cleanup import remove_mpich_files
+from .files import read_bytes, remove_tree
 from .processes import Process
 from .state import JOB_VARIABLE, AttemptFolder, JobFolder
 from .termination import Termination
 
 KILL_TIMEOUT = 5
 _RESTORE_TIMEOUT = 2
+_MPICH_FILES = ("/dev/shm/mpich_shm_*", "/dev/shm/mpich_vci_*", "/tmp/hydra_hwloc_xmlfile_*")
 
 
 def end_lease(job: JobFolder) -> None:
@@ -90,7 +91,7 @@ def kill_all(job: JobFolder) -> List[int]:
 def remove_temporary_files(attempt: AttemptFolder) -> None:
     remove_tree(attempt.scratch)
     remove_tree(attempt.job.shared_memory)
-    remove_mpich_files(attempt)
+    _remove_mpich_files(attempt)
 
 
 def _wait_for_files(job: JobFolder) -> None:
@@ -177,3 +178,26 @@ def _kill(find: Callable[[], List[Process]]) -> List[Process]:
         for process in targets:
             processes.send(process, signal.SIGKILL)
         _wait_for(targets, 0.5)
+
+
+def _remove_mpich_files(attempt: AttemptFolder) -> None:
+    """What MPICH leaves when it is killed, in a place that can't be set as Open MPI's can.
+
+    Only this user's, made since the attempt began, and neither mapped nor named by a process.
+    """
+    unused = [path for pattern in _MPICH_FILES for path in glob.glob(pattern) if _may_be_ours(path, attempt)]
+    for process in glob.glob("/proc/[0-9]*") if unused else []:
+        used = read_bytes(process + "/maps") + read_bytes(process + "/environ")
+        unused = [path for path in unused if os.fsencode(path) not in used]
+    for path in unused:
+        with suppress(OSError):
+            os.unlink(path)
+
+
+def _may_be_ours(path: str, attempt: AttemptFolder) -> bool:
+    since = attempt.found_plan.file_time if attempt.found_plan else None
+    try:
+        found = os.lstat(path)
+    except OSError:
+        return False
+    return since is not None and found.st_uid == os.getuid() and found.st_mtime >= since

@@ -28,7 +28,7 @@ _RANK_DELAY_SECONDS = 5
 
 
 class Upkeep:
-    """One wrapper's share of that."""
+    """One wrapper's watch over the lease, the stop and the job's files."""
 
     def __init__(self, attempt: AttemptFolder, is_rank: bool) -> None:
         job = attempt.job

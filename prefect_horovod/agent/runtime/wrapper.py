@@ -35,7 +35,7 @@ _ENDINGS = ("raised", "thread_raised", "exiting", "exiting_with")  # Fields of P
 
 
 class Wrapper:
-    """For a rank, a leader or a daemon, by its `name` in the attempt."""
+    """Runs and records one rank, leader or daemon, by its `name` in the attempt."""
 
     _state: ProcessState
 

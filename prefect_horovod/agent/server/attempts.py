@@ -22,7 +22,7 @@ from ..runtime.rank import FOLDER_VARIABLE, saved_variables
 from ..runtime.state import JOB_VARIABLE, AttemptFolder, JobFolder
 from ..runtime.wrapper import Wrapper
 from ..stored import DAEMON, FORMAT, AttemptPlan, HostSpec
-from .follow import note_sizes
+from .activity import note_sizes
 from .jobs import find_job, refuse_if_newer
 from .session import Session
 

@@ -21,7 +21,7 @@ _EXIT_LIMIT_SECONDS = 1.5
 
 
 class Watcher:
-    """One attempt's. It remembers what a single look can't show, such as how long a rank has been paused."""
+    """Reports on one attempt. It remembers what one look can't show, such as how long a pause has been."""
 
     def __init__(self, attempt: AttemptFolder, environment: Optional[Environment]) -> None:
         self.attempt = attempt

@@ -7,6 +7,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Flavour:
+    """An MPI's family and version."""
+
     family: Literal["Open MPI", "MPICH"]
     version: str
 

@@ -10,8 +10,14 @@ from prefect_horovod.agent.stored import HostSpec
 from prefect_horovod.launch.method import LaunchMethod, Surveys, WatchedHost, start_process
 from prefect_horovod.launch.mpi.command import PRESET_TOPICS, hostfile, mpirun_command, relayed_command
 from prefect_horovod.launch.mpi.flavour import Flavour, detect
-from prefect_horovod.launch.mpi.options import MAPPING, Option, exported, parse_options, parse_parameters
-from prefect_horovod.launch.mpi.placement import follow_policy
+from prefect_horovod.launch.mpi.options import (
+    MAPPING,
+    Option,
+    exported,
+    follow_policy,
+    parse_options,
+    parse_parameters,
+)
 from prefect_horovod.launch.placement import Placement
 from prefect_horovod.launch.plan import HostPlan, Launch, MpiPlan, Plan
 from prefect_horovod.launch.variables import LIBRARY_PATH
@@ -27,7 +33,7 @@ _BACKING_DIRECTORIES = ["OMPI_MCA_btl_vader_backing_directory", "OMPI_MCA_btl_sm
 
 
 class MpiLaunch(LaunchMethod):
-    """Under Open MPI or MPICH."""
+    """Starts ranks under Open MPI or MPICH."""
 
     leader = "mpirun"
     ranks_need_it = True

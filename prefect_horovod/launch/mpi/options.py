@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from prefect_horovod.agent.runtime.masking import looks_secret
+from prefect_horovod.launch.placement import Placement, fill_in_order
 from prefect_horovod.model.errors import BadInput
 
 MAPPING, RANKING, BINDING = "map-by", "rank-by", "bind-to"
@@ -42,6 +43,8 @@ _INSTEAD = {topic: advice for topics, advice in _OURS_ALONE.items() for topic in
 
 @dataclass(frozen=True)
 class Option:
+    """One of mpirun's options, with its values."""
+
     flag: str
     values: tuple[str, ...] = ()
 
@@ -151,3 +154,42 @@ def _normal_form(option: Option) -> Option:
     if option.topic in (MAPPING, RANKING, BINDING) and option.values:
         return Option(f"--{option.topic}", option.values[-1:])
     return option
+
+
+def mca_settings(options: Sequence[str], variables: Mapping[str, str]) -> dict[str, str]:
+    """By the names that the user wrote. mpirun's options outweigh variables."""
+    merged = {**variables, **exported(options)}
+    settings = {
+        name.split("_", 2)[2]: value
+        for name, value in merged.items()
+        if name.startswith(("OMPI_MCA_", "PRTE_MCA_"))
+    }
+    given = (option for option in parse_options(options).values() if option.is_parameter)
+    return settings | {option.values[0]: option.values[1] for option in given if "pmix" not in option.flag}
+
+
+def follow_policy(placed: Placement, slots: Mapping[str, int], options: Mapping[str, Option]) -> Placement:
+    """Where Open MPI's --map-by and --rank-by put those ranks instead. `slots` is for all hosts."""
+    mapping, ranking = (
+        options[topic].values[0].lower() if topic in options else "" for topic in (MAPPING, RANKING)
+    )
+    counts = {name: len(ranks) for name, ranks in placed.items()}
+    for topic, policy in ((MAPPING, mapping), (RANKING, ranking)):
+        if re.search(r"span|^seq|^rankfile", policy):
+            raise BadInput(f"--{topic} {policy} isn't supported: ranks go to hosts by slot or by node")
+    if (each := re.match(r"ppr:([0-9]+):node", mapping)) and max(counts.values()) != int(each[1]):
+        raise BadInput(f"--map-by {mapping} differs from the host list: give the slots as in n1:{each[1]}")
+    if mapping.startswith("node"):
+        counts = {name: len(ranks) for name, ranks in _deal(slots, sum(counts.values())).items()}
+    if (ranking or mapping).startswith("node"):
+        return _deal(counts, sum(counts.values()))
+    return fill_in_order(counts, sum(counts.values()))
+
+
+def _deal(slots: Mapping[str, int], wanted: int) -> Placement:
+    """One rank to each host in turn, passing over those that are full."""
+    turns = (name for lap in range(max(slots.values())) for name, count in slots.items() if lap < count)
+    placed: Placement = {}
+    for rank, name in zip(range(wanted), turns, strict=False):
+        placed.setdefault(name, []).append(rank)
+    return placed
