@@ -1,6 +1,7 @@
 """A stop reaches the training process first, completes without a launcher, and is recorded only when true."""
 
 import asyncio
+import json
 import shutil
 import signal
 
@@ -134,9 +135,8 @@ async def test_a_stop_completes_when_its_launcher_is_killed_in_the_grace(rig, ag
     wait_until((two.shared / "last-words.0").exists)
     launcher.kill()
     for host in two.box.hosts if agents != "live" else []:
-        host.run(
-            "kill -9 $(awk -F'\"agent\": ' '{print $2+0; exit}' /tmp/prefect-horovod-*/*/claim)", check=False
-        )
+        agent = json.loads(host.run("head -n 1 /tmp/prefect-horovod-*/*/claim").stdout[8:])["agent"]
+        host.run(f"kill -9 {agent}", check=False)
     two.assert_clean()
     result = await two.fails(job, retries=3)
     assert (result.status, len(two.pids(0))) == ("cancelled", 1)

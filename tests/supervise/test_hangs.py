@@ -17,7 +17,7 @@ async def test_a_stuck_rank_is_named_with_its_line(rig, hosts, rank, host):
     assert attempt.timing.undetected >= 2
     assert {group.frames[0].function: len(group.ranks) for group in attempt.stacks} == {
         "next_batch": 1,
-        "anyone": len(attempt.ranks) - 1,
+        "add_up": len(attempt.ranks) - 1,
     }
 
 

@@ -50,18 +50,16 @@ class TcpWorld:
             self.peers = [socket.socket()]
 
     def add_up(self, number):
-        if self.rank:
-            self.peers[0].sendall(bytes([number]))
-            return self.receive(self.peers[0])
-        total = number + sum(map(self.receive, self.peers))
-        for peer in self.peers:
-            peer.sendall(bytes([total]))
+        total = 0 if self.rank else number
+        for comm in self.peers:
+            if self.rank:
+                comm.sendall(bytes([number]))
+            if not (data := comm.recv(1)):
+                raise RuntimeError("[gloo/transport/tcp/pair.cc:534] Connection closed by peer")
+            total += data[0]
+        for comm in [] if self.rank else self.peers:
+            comm.sendall(bytes([total]))
         return total
-
-    def receive(self, comm):
-        if not (data := comm.recv(1)):
-            raise RuntimeError("[gloo/transport/tcp/pair.cc:534] Connection closed by peer")
-        return data[0]
 
 
 parser = argparse.ArgumentParser()
