@@ -16,7 +16,8 @@ import httpx
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.settings import temporary_settings
 
-from prefect_horovod.artifacts.context import RunContext, logger, start_thread
+from prefect_horovod.artifacts.context import RunContext, logger
+from prefect_horovod.model.concurrency import start_thread
 from prefect_horovod.model.result import Result
 
 Json = dict[str, Any]

@@ -1,9 +1,6 @@
 """Where in Prefect a run's artifacts, logs and events belong, read from the context with no API call."""
 
-import contextvars
 import logging
-import threading
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 from uuid import UUID, uuid4
@@ -76,14 +73,6 @@ class RunContext:
                 "folded_ranks": one_line(fold_numbers(event.ranks)),
             },
         }
-
-
-def start_thread(work: Callable[[], None], name: str) -> threading.Thread:
-    """A thread with this one's Prefect settings, which never keeps the process from exiting."""
-    run = contextvars.copy_context().run
-    thread = threading.Thread(target=run, args=[work], name=f"prefect-horovod-{name}", daemon=True)
-    thread.start()
-    return thread
 
 
 def _related(role: str, identity: object, name: str | None = None) -> dict[str, str]:

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from prefect.settings import get_current_settings
 
 from prefect_horovod.artifacts.api_sender import ApiSender, Artifact, paged, subject
-from prefect_horovod.artifacts.context import RunContext, logger, start_thread
+from prefect_horovod.artifacts.context import RunContext, logger
 from prefect_horovod.artifacts.storage import LogArchive, LogStorage
+from prefect_horovod.model.concurrency import start_thread
 from prefect_horovod.model.events import Event, Observer
 from prefect_horovod.model.result import Attempt, Result
 from prefect_horovod.model.run_folder import RunFolder

@@ -13,7 +13,7 @@ from prefect.blocks.core import Block
 from prefect.results import resolve_result_storage
 
 from prefect_horovod.artifacts.api_sender import Artifact, paged, subject
-from prefect_horovod.artifacts.context import start_thread
+from prefect_horovod.model.concurrency import start_thread
 from prefect_horovod.model.result import Attempt, Result
 from prefect_horovod.model.run_folder import RunFolder
 from prefect_horovod.model.text import counted

@@ -44,10 +44,12 @@ async def _task_group() -> AsyncIterator[asyncio.TaskGroup]:
         raise first from first.__cause__
 
 
-def start_thread(work: Callable[[], None], name: str) -> None:
-    """In the caller's context. A thread that never returns can't keep the process from exiting."""
+def start_thread(work: Callable[[], None], name: str) -> threading.Thread:
+    """One with the caller's context variables, which never keeps the process from exiting."""
     run = contextvars.copy_context().run
-    threading.Thread(target=run, args=[work], name=f"prefect-horovod-{name}", daemon=True).start()
+    thread = threading.Thread(target=run, args=[work], name=f"prefect-horovod-{name}", daemon=True)
+    thread.start()
+    return thread
 
 
 async def in_thread(call: Callable[[], T]) -> T:

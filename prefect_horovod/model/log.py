@@ -55,7 +55,7 @@ def active_sink() -> LogSink | None:
 
 
 @contextmanager
-def ignoring(kind: type[Exception], doing: str) -> Iterator[None]:
+def ignoring(kind: type[Exception] | tuple[type[Exception], ...], doing: str) -> Iterator[None]:
     """Like `suppress`, but the log has it. Failed log-ins and requests to hosts are logged as it is."""
     try:
         yield

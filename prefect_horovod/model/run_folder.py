@@ -22,6 +22,7 @@ from prefect_horovod.agent.runtime.capped_log import CappedLog
 from prefect_horovod.model.base import first_problem
 from prefect_horovod.model.errors import BadInput, Superseded
 from prefect_horovod.model.evidence import Evidence
+from prefect_horovod.model.log import ignoring
 from prefect_horovod.model.result import FORMAT, Result
 
 # Given up when logs have filled the disk, so that the verdict can still be written.
@@ -112,10 +113,10 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             draft = self._draft(self._launcher)
             self._lock = draft.open("wb")
-            with suppress(OSError):  # Some network file systems have no locks.
+            with ignoring(OSError, "lock the run folder"):  # Some network file systems have no locks.
                 fcntl.flock(self._lock, fcntl.LOCK_EX)
             draft.replace(self._launcher)
-        with suppress(OSError):
+        with ignoring(OSError, "reserve space for the verdict"):
             self._reserved_space.write_bytes(os.urandom(_RESERVED_BYTES))
 
     def check_ours(self) -> None:

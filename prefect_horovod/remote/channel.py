@@ -85,7 +85,7 @@ class StreamChannel:
             raise NoAnswer(f"no answer in {timeout:g} s")
         return read_reply(request, *answer.result())
 
-    def close(self) -> None:
+    def close(self, why: str = "") -> None:
         if self.is_open:
             self.is_open = False
             for task in (self._reader, self._stderr_reader):
@@ -93,18 +93,20 @@ class StreamChannel:
                     task.cancel()
             for answer in self._waiting.values():
                 if not answer.done():
-                    answer.set_exception(NoAnswer("the connection was lost"))
+                    answer.set_exception(NoAnswer(": ".join(filter(None, ["the connection was lost", why]))))
             with suppress(*BROKEN):
                 self._hang_up()
 
     async def _take_answers(self) -> None:
         decoder = Decoder()
-        with suppress(*BROKEN):
+        try:
             while data := await self._stdout.read(1 << 22):
                 self.last_heard = time.monotonic()
                 for reply, blob in decoder.feed(data):
                     if (answer := self._waiting.get(reply["id"])) and not answer.done():
                         answer.set_result((reply, blob))
+        except BROKEN as error:
+            self.close(str(error))
         self.close()
 
     async def _keep_complaints(self, stderr: Reader) -> None:

@@ -2,7 +2,6 @@
 
 import os
 import shlex
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ import asyncssh
 from asyncssh import SSHKnownHosts
 
 from prefect_horovod.model.cause import Cause
+from prefect_horovod.model.log import ignoring
 from prefect_horovod.ssh import compat
 from prefect_horovod.ssh.config import Destination, read_text
 
@@ -31,7 +31,7 @@ class KnownHosts:
         if self._versions != (versions := self._look()):
             self._entries, self._versions = SSHKnownHosts(), versions
             for line in [*"\n".join(map(read_text, self.paths)).splitlines(), *self._remembered]:
-                with suppress(ValueError):
+                with ignoring(ValueError, "read a line of known_hosts"):
                     self._entries.load(line.encode("ascii", "replace").decode())  # A comment may be anything.
         keys, authorities, revoked, *_ = self._entries.match(entry, "", None)
         return list(keys), list(authorities), list(revoked)
@@ -41,7 +41,8 @@ class KnownHosts:
         self._remembered.append(line)
         self._entries.load(line)
         is_current = self._versions == self._look()
-        with suppress(OSError):  # With a read-only home, the key still holds for this run.
+        # With a read-only home, the key still holds for this run.
+        with ignoring(OSError, "store a new host key"):
             path = Path(self.paths[0])
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
             ends_line = not path.is_file() or path.read_bytes()[-1:] in (b"", b"\n")

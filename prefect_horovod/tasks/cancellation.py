@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, Literal
 from uuid import UUID
 
@@ -14,7 +13,8 @@ from prefect.settings import temporary_settings
 from prefect.states import Cancelled
 
 from prefect_horovod import prefect_compat
-from prefect_horovod.artifacts.context import start_thread
+from prefect_horovod.model.concurrency import start_thread
+from prefect_horovod.model.log import ignoring
 
 _POLL_SECONDS = 3
 _ASK_TIMEOUT = 3
@@ -59,7 +59,10 @@ class CancelWatch:
     def confirm(self) -> None:
         """Mark the flow run as cancelled. No runner has sent a signal, so none will do this either."""
         if self._flow_run_id:
-            with suppress(httpx.HTTPError, PrefectException), get_client(sync_client=True) as client:
+            with (
+                ignoring((httpx.HTTPError, PrefectException), "mark the flow run as cancelled"),
+                get_client(sync_client=True) as client,
+            ):
                 client.set_flow_run_state(self._flow_run_id, Cancelled(message="The job was stopped."))
 
     def _poll(self) -> None:
@@ -104,7 +107,7 @@ def _read_flow_run(flow_run_id: UUID | None) -> dict[str, Any]:
 def _read(path: Literal["/flow_runs/{id}", "/task_runs/{id}"], run_id: UUID | None) -> dict[str, Any]:
     """Empty if the API doesn't say. There are no retries, whose back-off would outlast an outage."""
     with (
-        suppress(Exception),
+        ignoring(Exception, "read the flow run from Prefect"),
         temporary_settings({"client.max_retries": 0}),
         get_client({"timeout": _ASK_TIMEOUT}, sync_client=True) as client,
     ):

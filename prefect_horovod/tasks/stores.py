@@ -1,6 +1,5 @@
 """What outlives a worker: the quarantine in Prefect's variables, and records in its result storage."""
 
-from contextlib import suppress
 from datetime import timedelta
 
 from prefect.client.orchestration import get_client
@@ -13,6 +12,7 @@ from pydantic import ValidationError
 from prefect_horovod import prefect_api
 from prefect_horovod.artifacts.context import logger
 from prefect_horovod.model.events import now
+from prefect_horovod.model.log import ignoring
 from prefect_horovod.model.result import Result
 from prefect_horovod.run.quarantine import Quarantine, Quarantined, QuarantineFolder
 
@@ -27,7 +27,7 @@ class QuarantineVariables:
         with get_client(sync_client=True) as client:
             wanted = {"variables": {"name": {"like_": _VARIABLE}}}
             for variable in client.request("POST", "/variables/filter", json=wanted).json():
-                with suppress(ValidationError):
+                with ignoring(ValidationError, f"read the variable {variable['name']}"):
                     found.append(Quarantined.model_validate(variable["value"]))
         return found
 

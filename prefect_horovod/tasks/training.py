@@ -68,6 +68,7 @@ class Training:
                 observer=self._publisher,
                 quarantine=stores.quarantine(),
             )
+            stack.enter_context(self._run.recorder.log_sink.active())
             self._loop = stack.enter_context(LoopThread())
             self._watch = CancelWatch(self._run.ask_to_stop)
             stack.callback(self._watch.close)
