@@ -21,11 +21,14 @@ async def test_a_failed_rank_ends_the_attempt_and_is_named(rig, fault, category,
     assert blame(result.cause) == (category, [1], ["n2"])
     assert words in result.cause.summary
     (attempt,) = result.attempts
-    assert [rank.role for rank in attempt.ranks] == ["stopped", "culprit"]
+    # As under Gloo, a rank without MPI fails when its peer has gone, unless we have stopped it by then.
+    bystander = {"stopped", "failed_after"} if two.launcher == "direct" else {"stopped"}
+    assert (attempt.ranks[0].role in bystander, attempt.ranks[1].role) == (True, "culprit")
     assert attempt.unconfirmed_hosts == []
     assert [host.run("find /tmp /dev/shm -mindepth 1").stdout for host in two.box.hosts] == ["", ""]
 
 
+@pytest.mark.mpi_only
 @pytest.mark.parametrize(("program", "host"), [("mpirun", "n1"), ("orted", "n2")])
 async def test_the_death_of_mpirun_or_a_daemon_blames_no_rank(rig, program, host):
     two = rig()

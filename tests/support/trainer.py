@@ -174,4 +174,9 @@ def main():
                 (options.folder / "saved" / f"model-{step}.pt").write_bytes(pickle.dumps({"step": step}))
 
 
-main()
+try:
+    main()
+except (RuntimeError, ConnectionError):
+    while signal.getsignal(signal.SIGTERM) == signal.SIG_IGN:  # A stubborn rank outlasts its peers.
+        time.sleep(1)
+    raise
