@@ -23,6 +23,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if SLOW_FIXTURES.intersection(getattr(item, "fixturenames", ())):
             item.add_marker(pytest.mark.slow)
+        # To keep CI short. The simulation tries the same rules under both methods.
+        if _is_direct(item) and item.path.parent.name == "harm" and item.path.stem != "test_stops":
+            item.add_marker(pytest.mark.extended)
 
 
 def _is_direct(item):

@@ -58,7 +58,8 @@ async def security_group_findings(allocation: Allocation) -> list[Finding]:
     if not isinstance(source, EC2Instances):
         return []
     try:
-        return await asyncio.wait_for(in_thread(lambda: _read(source, allocation)), ANSWER_TIMEOUT)
+        async with asyncio.timeout(ANSWER_TIMEOUT):
+            return await in_thread(lambda: _read(source, allocation))
     except (TimeoutError, HorovodError) as error:
         reason = str(error).removeprefix("placement: ") or f"no answer within {ANSWER_TIMEOUT:g} s"
         fix = "Allow the launcher ec2:DescribeInstances and ec2:DescribeSecurityGroups."

@@ -128,7 +128,7 @@ class SshConnector:
     async def _log_in(self, route: Route, credentials: Credentials, check: HostKeyCheck) -> Connection:
         to = route.to
         try:
-            connection: Connection = await asyncssh.connect(
+            connecting = asyncssh.connect(
                 to.address,
                 to.port,
                 tunnel=route,
@@ -148,8 +148,10 @@ class SshConnector:
                 compression_algs=["none", "zlib@openssh.com"],
                 # An agent answers pings of ours. A jump host has none.
                 keepalive_interval=_JUMP_KEEPALIVE_SECONDS if to.is_jump else 0,
-                connect_timeout=to.connect_timeout + LOGIN_TIMEOUT,
             )
+            # Not asyncssh's own limit: before Python 3.12, its `wait_for` can swallow a cancellation.
+            async with asyncio.timeout(to.connect_timeout + LOGIN_TIMEOUT):
+                connection: Connection = await connecting
         except BaseException:
             route.close()
             raise

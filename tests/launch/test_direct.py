@@ -4,6 +4,7 @@ All that the methods have in common is tested under both: see the fixture `launc
 """
 
 import asyncio
+import json
 import shutil
 import socket
 
@@ -139,3 +140,15 @@ def test_the_command_line_takes_the_method_and_refuses_a_contradiction(sandbox):
     assert "# n2: rank 1" in printed and "export WORLD_SIZE=2" in printed
     assert "mpirun" not in printed and "OMPI" not in printed
     assert "runs no mpirun" in call(*arguments, "--mpi-args", "-x A=1", "--", "true", status=2)[1]
+
+
+async def test_only_the_first_host_listens_and_the_token_is_on_no_command_line(bare):
+    two = bare()
+    await two.start(two.job())
+    for host, listeners in zip(two.box.hosts, (1, 0), strict=True):
+        ours = [each.pid for each in host.processes() if any(word.startswith("-IS") for word in each.argv)]
+        sockets = host.run("ss -Hltnp").stdout.splitlines()
+        assert sum(any(f"pid={pid}," in line for pid in ours) for line in sockets) == listeners
+        token = json.loads(host.run("cat /tmp/*/*/attempt-1/plan").stdout)["exit_barrier"]["token"]
+        assert token not in f"{[each.argv for each in host.processes()]} {two.folder.read_run()}"
+    await two.finish()

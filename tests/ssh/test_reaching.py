@@ -203,3 +203,20 @@ async def test_a_cancelled_log_in_leaves_nothing_open(box, dot_ssh):
             await asyncio.wait_for(log_in("n1", "n2", "inner"), timeouts)
         await asyncio.sleep(0.02)
         assert (process.num_fds(), process.children()) == before
+
+
+async def test_a_log_in_that_is_cancelled_just_as_it_fails_is_cancelled(tmp_path):
+    """Before Python 3.12, `wait_for` gives the failure instead, and whoever retries would go on for good."""
+    (tmp_path / "config").touch()
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        ssh = SSHSettings(port=closed.getsockname()[1], config_file=str(tmp_path / "config"))
+        ssh_connector, cancelled = connector.SshConnector(ssh), []
+        for turns in range(300):
+            logging_in = asyncio.create_task(ssh_connector.connect(Host(name="127.0.0.1")))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            was_running = logging_in.cancel()
+            await asyncio.gather(logging_in, return_exceptions=True)
+            cancelled += [logging_in.cancelled()] * was_running
+    assert set(cancelled) == {True}

@@ -62,6 +62,7 @@ async def test_a_second_job_is_refused_by_name_or_waits(rig, tmp_path):
     assert [(await run).status for run in (two.task, patient)] == ["succeeded", "succeeded"]
 
 
+@pytest.mark.mpi_only
 async def test_the_agents_files_are_private_and_it_listens_on_no_port(rig):
     two = rig(user="trainer")
     await two.start(two.job())
