@@ -1,0 +1,50 @@
+"""The invariants hold under the first few hundred seeds. scripts/simulate plays as many as you like."""
+
+import os
+import subprocess
+import sys
+from collections import namedtuple
+from pathlib import Path
+
+import pytest
+from simulation.faults import FAULTS
+from simulation.runner import play
+from simulation.schedule import draw
+
+SEEDS = range(400)
+ENDINGS = ["succeeded", "failed", "cancelled", "Superseded", "confirmed", "unconfirmed"]
+CAUSES = ["crash", "user_code", "hang", "host_lost", "gpu", "checkpoint", "ssh", "timeout", "cancelled"]
+EVENTS = ["attached", "restart", "replaced", "quarantined", "gave_up"]
+REPLAY = """
+from simulation.runner import play
+from simulation.schedule import draw
+for seed in reversed(range(40)):
+    print(play(draw(seed)).digest())
+"""
+
+Outcome = namedtuple("Outcome", "launcher violation reached digest")
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    runs = (play(draw(seed)) for seed in SEEDS)
+    return [Outcome(run.schedule.launcher, run.violation, run.reached, run.digest()) for run in runs]
+
+
+def test_the_invariants_hold(outcomes):
+    assert {seed: each.violation for seed, each in enumerate(outcomes) if each.violation} == {}
+
+
+@pytest.mark.parametrize("launcher", ["mpi", "direct"])
+def test_the_schedules_reach_every_kind_of_fault_and_ending(outcomes, launcher):
+    reached = set().union(*(each.reached for each in outcomes if each.launcher == launcher))
+    wanted = {"fault": FAULTS, "ending": ENDINGS, "cause": CAUSES, "event": EVENTS}
+    assert {f"{kind} {name}" for kind, names in wanted.items() for name in names} - reached == set()
+
+
+@pytest.mark.parametrize("hash_seed", ["1", "2"])
+def test_a_seed_replays_exactly_in_any_process_and_any_order(outcomes, hash_seed):
+    env = os.environ | {"PYTHONHASHSEED": hash_seed, "PYTHONPATH": str(Path(__file__).parents[1])}
+    digests = subprocess.check_output([sys.executable, "-c", REPLAY], env=env, text=True).split()
+    assert digests == [outcomes[seed].digest for seed in reversed(range(40))]
+    assert len(set(digests)) == 40
