@@ -12,7 +12,7 @@ from unittest.mock import patch
 from benchmarks import usage
 from benchmarks.cost import BERT_PROGRESS
 from benchmarks.rig import heading, launched, row
-from benchmarks.simulated import SimulatedConnection, World
+from benchmarks.simulated import SimulatedTransport, World
 from prefect_horovod import Job, SSHSettings
 from prefect_horovod.model.run_folder import RunFolder
 from prefect_horovod.report.phrases import rank_rows
@@ -33,9 +33,7 @@ async def simulation(sizes: str = "128,1024", seconds: int = 20) -> None:
 
 def _in_a_new_process(hosts: int, seconds: int) -> list[str]:
     world = World()
-    with patch(
-        "prefect_horovod.remote.pool.AgentConnection", lambda host, *_: SimulatedConnection(world, host)
-    ):
+    with patch("prefect_horovod.remote.pool.SshTransport", lambda _: SimulatedTransport(world)):
         return asyncio.run(_drive(world, hosts, seconds))
 
 
