@@ -132,11 +132,17 @@ class Judge:
         """Excuse: a host that neither we nor its peers reach is lost, once we see no progress."""
         history, limit = self._history[launch], min(self._job.hang_timeout, self._job.host_timeout / 2)
         for host in launch.hosts:
-            if host.has("no_peers") and host.is_hard_to_reach:
+            if host.is_hard_to_reach and not self._has_a_witness(host, launch):
                 seen = [moment for moment in history.work if moment < self._attended_at[host]]
                 if self._now - max([history.prepared_at, *seen]) >= limit - LOOK_EVERY_SECONDS:
                     self.on_injury(launch, host)
                     history.has_lost_a_host = True
+
+    def _has_a_witness(self, host, launch):
+        """Unless the machines that we can ask, its peers or else the spares, all fail to reach it."""
+        machines = [each for each in self.world.hosts.values() if each.is_on and not each.is_hard_to_reach]
+        asked = [each for each in machines if each in launch.hosts] or machines
+        return any(each.reaches(host) for each in asked) or not (asked or host.has("no_peers"))
 
     # No finished job is relaunched
 
