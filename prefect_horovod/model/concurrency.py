@@ -44,6 +44,26 @@ async def _task_group() -> AsyncIterator[asyncio.TaskGroup]:
         raise first from first.__cause__
 
 
+@asynccontextmanager
+async def timeout_while_awake(seconds: float) -> AsyncIterator[None]:
+    """Like `asyncio.timeout`, but a spell in which this process doesn't run counts as a second at most."""
+    loop = asyncio.get_running_loop()
+
+    def count_down(left: float) -> None:
+        nonlocal timer
+        if left > 0:
+            timer = loop.call_later(min(1, left), count_down, left - 1)
+        else:
+            limit.reschedule(loop.time())
+
+    async with asyncio.timeout(None) as limit:
+        timer = loop.call_later(min(1, seconds), count_down, seconds - 1)
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+
 def start_thread(work: Callable[[], None], name: str) -> threading.Thread:
     """One with the caller's context variables, which never keeps the process from exiting."""
     run = contextvars.copy_context().run

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from prefect_horovod.agent import protocol
 from prefect_horovod.agent.protocol import ErrorKind
+from prefect_horovod.model.concurrency import timeout_while_awake
 from prefect_horovod.model.errors import Superseded
 from prefect_horovod.model.host import Host
 from prefect_horovod.model.job import Job
@@ -91,7 +92,7 @@ class HostSession:
     async def call_within(self, seconds: float, request: protocol.Request[T]) -> T:
         """Like `call`, for a request that is safe to repeat. The time for logging in counts too."""
         try:
-            async with asyncio.timeout(seconds):
+            async with timeout_while_awake(seconds):
                 with suppress(NoAnswer):  # A connection may have died unnoticed.
                     return await self.call(request, seconds)
                 return await self.call(request, seconds)
