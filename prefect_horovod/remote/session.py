@@ -141,7 +141,8 @@ class JobSession:
         self.label = label
         self.launcher = f"process {os.getpid()} on {socket.gethostname()} ({secrets.token_hex(2)})"
         self.ends_at = ends_at
-        self.epoch = int(time.time())  # So it outranks an old claim even on a host that we can't ask now.
+        # So it outranks an old claim even on a host that we can't ask now, and no two launchers tie.
+        self.epoch = int(time.time() * 1e6)
         self.has_secrets = has_secrets
         self._hosts: dict[str, HostSession] = {}
         self._uploaded: set[str] = set()

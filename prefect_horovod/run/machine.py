@@ -207,6 +207,8 @@ class Run:
     async def _catch_up(self) -> None:
         host_pool = self.host_pool
         await catch_up(self._session, host_pool.allocation, self.recorder)
+        # We now outrank every claim that we saw, even that of a launcher which took the folder after us.
+        await self.recorder.refuse_if_superseded()
         host_pool.reference, host_pool.method = self.state.preflight, self.state.method
         self.pending.complete_old_record([*host_pool.hosts, *host_pool.allocation.spares])
         current = since_last_stop(self.result.attempts)

@@ -153,6 +153,11 @@ class RunRecorder(Observer):
         self._writes.raise_if_superseded()
         return is_done
 
+    async def refuse_if_superseded(self) -> None:
+        """Raises Superseded if another launcher has taken the folder by now."""
+        self._writes.put(self.folder.check_ours)
+        await self.flushed()
+
     async def let_go(self) -> None:
         self._writes.put(self.folder.let_go)
         await self._writes.flushed()

@@ -20,3 +20,15 @@ def endings(*faults, **settings):
 def test_a_launcher_that_was_stopped_blames_no_host_for_the_time(awaits):
     stopped = Fault("launcher_sleeps", "SurveyHost", count=2, seconds=31, choice=2 * awaits)
     assert endings(stopped) == [("succeeded",)]
+
+
+@pytest.mark.parametrize("apart", [0, 0.01, 0.03, 0.3])
+@pytest.mark.parametrize("seed", range(5))
+def test_of_launchers_that_start_together_one_sees_the_job_through(seed, apart):
+    second, third = Fault("second_launcher"), Fault("second_launcher", None, delay=apart)
+    assert endings(second, third, seed=seed) == [("succeeded",)]
+
+
+def test_a_launcher_outranks_one_of_the_same_second_on_hosts_that_it_could_not_ask():
+    second = Fault("second_launcher", "StartProcess")
+    assert endings(second, Fault("launcher_offline", None, seconds=3)) == [("succeeded",)]
