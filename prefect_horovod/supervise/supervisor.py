@@ -28,6 +28,7 @@ _STOP_TIMEOUT = 20
 _LEADER_EXIT_TIMEOUT = 2
 # Nothing is wrong with the ranks, and a crash would cost them their last checkpoint.
 _NO_STACKS_NEEDED: tuple[Trigger, ...] = ("cancelled", "deadline", "lease_ended", "out_of_reach", "nan_loss")
+_MAY_BE_A_SYMPTOM: tuple[Trigger, ...] = ("mpi_failed", "rank_failed")
 
 
 class Monitor(Protocol):
@@ -170,4 +171,9 @@ class Supervisor:
         for evidence, host in zip(found.hosts, self.hosts, strict=True):
             evidence.lost |= host.cut_off
         found.witnesses = self._peers.spare_witnesses
+        # The first host to report may have told only of what followed when another ended the job.
+        if trigger in _MAY_BE_A_SYMPTOM:
+            overall = self.detector.from_processes(time.monotonic())
+            if overall == "cancelled" or overall == "lease_ended":
+                found.trigger = overall
         return found

@@ -32,3 +32,9 @@ def test_of_launchers_that_start_together_one_sees_the_job_through(seed, apart):
 def test_a_launcher_outranks_one_of_the_same_second_on_hosts_that_it_could_not_ask():
     second = Fault("second_launcher", "StartProcess")
     assert endings(second, Fault("launcher_offline", None, seconds=3)) == [("succeeded",)]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_daemon_that_fails_because_the_first_hosts_lease_has_ended_is_no_culprit(seed):
+    asleep = Fault("launcher_sleeps", "StartProcess", delay=0.045, seconds=60, choice=2 * seed + 1)
+    assert endings(asleep, seed=seed) == [("failed", "timeout")]
