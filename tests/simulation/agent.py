@@ -162,6 +162,7 @@ class Agent:
         job.claim, job.agent, job.holders = request, self, job.holders | {self}
         job.latest = None if request.ends_in is None else host.time() + request.ends_in
         self._job(key)
+        self._world.judge.on_claim(host, self._launcher)
         if is_same and last_agent is not self:
             last_agent.exit()
 

@@ -13,6 +13,13 @@ class Kind:
 
 
 FAULTS = {}
+CRASHES = [
+    signal.SIGSEGV,
+    signal.SIGKILL,
+    signal.SIGABRT,
+    "ValueError: a bad batch",
+    "RuntimeError: CUDA error: CUDA-capable device(s) is/are busy or unavailable",
+]
 
 
 def kind(weight, ends_attempt=False):
@@ -129,10 +136,11 @@ def crash(run, host, fault):
     if not (rank := _rank_on(host, fault)):
         return False
     run.judge.on_injury(rank.attempt.launch, host)
-    if fault.choice % 3:
-        rank.exit(killed_by=(signal.SIGSEGV, signal.SIGKILL)[fault.choice % 3 - 1])
+    how = CRASHES[fault.choice % len(CRASHES)]
+    if isinstance(how, str):
+        rank.attempt.launch.program.fail(rank, how)
     else:
-        rank.attempt.launch.program.fail(rank, "ValueError: a bad batch")
+        rank.exit(killed_by=how)
 
 
 @kind(1.5, ends_attempt=True)
@@ -189,6 +197,20 @@ def run_folder_lost(run, _, fault):
 @kind(4)
 def launcher_sleeps(run, _, fault):
     return run.interrupt(fault.choice // 2, lambda launcher: run.put_to_sleep(launcher, fault))
+
+
+@kind(2)
+def launcher_replaced(run, _, fault):
+    """Its machine is suspended and loses its connections, so a person starts another elsewhere."""
+
+    def replace(launcher):
+        run.put_to_sleep(launcher, fault)
+        for host in run.world.hosts.values():
+            for agent in list(host.agents):
+                agent.exit()
+        run.launch(in_new_folder=True)
+
+    return run.interrupt(fault.choice // 2, replace)
 
 
 @kind(1)

@@ -40,7 +40,11 @@ class Judge:
         self.is_stop_wanted = False
         self._script, self._job = schedule.script, schedule.job
         self._history, self._records = defaultdict(History), {}
-        self._troubled, self._released = set(), set()
+        self._troubled = {}
+        """By name, when each host was last off, or hard to reach for us or its peers."""
+        self._released = set()
+        self._claimed = defaultdict(set)
+        """By launcher, the hosts that it had claimed before any launcher released them."""
         self._attended_at, self._unattended_at = defaultdict(float), defaultdict(float)
         self._was_in_doubt = self._is_stopped = False
 
@@ -60,8 +64,7 @@ class Judge:
     # What happens in the world
 
     def on_trouble(self, host):
-        self._troubled.add(host.name)
-        self._unattended_at[host] = self._now
+        self._troubled[host.name] = self._unattended_at[host] = self._now
 
     def on_power_loss(self, host):
         self.on_files_lost(host)
@@ -94,6 +97,10 @@ class Judge:
         history = self._history[launch]
         history.launcher, history.prepared_at = launcher, history.prepared_at or self._now
 
+    def on_claim(self, host, launcher):
+        if host.name not in self._released:
+            self._claimed[launcher].add(host.name)
+
     def on_release(self, host):
         self._released.add(host.name)
 
@@ -108,6 +115,8 @@ class Judge:
             for host in self.world.hosts.values():
                 is_attended = host.is_on and not host.is_hard_to_reach and is_supervised()
                 (self._attended_at if is_attended else self._unattended_at)[host] = self._now
+                if not host.is_on or host.is_hard_to_reach or host.has("no_peers"):
+                    self._troubled[host.name] = self._now
             for launch in self._launches:
                 self._doom_if_cut_off(launch)
             yield LOOK_EVERY_SECONDS
@@ -150,18 +159,16 @@ class Judge:
         launch = rank.attempt.launch
         if self._is_stopped:
             self.fail("left running", f"{rank} started after the stop was confirmed")
-        for other in self._known_to(self._records[self._history[launch].launcher]):
+        for other in self._known_to(self._history[launch].launcher):
             # Excuse: a person who is told that it may have finished, and runs it again, has decided.
             is_overruled = self._was_in_doubt and not other.has_marked_its_end
             if other.program.has_finished and not self._has_ended_unseen(other) and not is_overruled:
                 self.fail("finished job relaunched", f"launch {other.number} had finished")
 
-    def _known_to(self, record):
+    def _known_to(self, launcher):
         """Excuse: with no run folder, a launch is unknown once all its hosts are released or in trouble."""
-        recorded, silent = (
-            {launch_id(each.started_at) for each in record.attempts},
-            self._troubled | self._released,
-        )
+        recorded = {launch_id(each.started_at) for each in self._records[launcher].attempts}
+        silent = (self._released - self._claimed[launcher]).union(self._troubled)
         return [
             launch
             for launch in self._launches
@@ -201,15 +208,26 @@ class Judge:
 
     # No good host is blamed
 
-    def on_event(self, event):
+    def on_event(self, launcher, event):
         self._is_stopped &= event.kind != "cancelled"  # A stop holds for one run.
-        guilty = {host.name for host in self.world.hosts.values() if host.has_broken_gpu}
-        if event.kind != "quarantined":
-            guilty = guilty.union(self._troubled, *(history.culprits for history in self._history.values()))
-        blamed = event.hosts[:1] if event.kind == "replaced" else event.hosts
-        is_blame = event.kind in ("quarantined", "failed", "hang", "host_lost", "gave_up", "replaced")
-        if is_blame and (innocent := [name for name in blamed if name not in guilty]):
+        guilty, blamed = {name for name, host in self.world.hosts.items() if host.has_broken_gpu}, event.hosts
+        if event.kind in ("failed", "hang", "host_lost"):
+            last = self._records[launcher].attempts[-1]
+            guilty |= self._at_fault_in(self.world.launches.get(launch_id(last.started_at)))
+        elif event.kind in ("gave_up", "replaced"):
+            guilty |= self._at_fault_in(None)
+            blamed = event.hosts[:1] if event.kind == "replaced" else blamed
+        elif event.kind != "quarantined":
+            return
+        if innocent := [name for name in blamed if name not in guilty]:
             self.fail("good host blamed", f"{', '.join(innocent)}: {event.message}")
+
+    def _at_fault_in(self, launch):
+        """Or, with None, at any time."""
+        histories = [self._history[each] for each in ([launch] if launch else self._launches)]
+        since = histories[0].prepared_at - LOOK_EVERY_SECONDS if launch else 0
+        troubled = {name for name, moment in self._troubled.items() if moment >= since}
+        return troubled.union(*(history.culprits for history in histories))
 
     # Every run leaves nothing running
 
@@ -233,14 +251,15 @@ class Judge:
     def on_record(self, launcher, result):
         self._records[launcher] = result
 
-    def on_verdict(self, result, folder):
+    def on_verdict(self, launcher, result, folder):
         """A launcher has returned or raised with this record, which says that the run has ended."""
+        self.on_record(launcher, result)
         attempts = {self.world.launches.get(launch_id(each.started_at)): each for each in result.attempts}
         attempts.pop(None, None)
         self._refuse_running(
             attempts, but=[name for each in result.attempts for name in each.unconfirmed_hosts]
         )
-        finished = [launch for launch in self._known_to(result) if launch.program.has_finished]
+        finished = [launch for launch in self._known_to(launcher) if launch.program.has_finished]
         is_in_doubt = any(attempt.may_have_finished for attempt in result.attempts)
         self._was_in_doubt |= is_in_doubt
         if result.status == "succeeded" and not finished:

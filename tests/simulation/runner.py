@@ -46,7 +46,7 @@ class Reporter(Observer):
         if self._process.is_alive:
             self._run.world.note(self._process.name, f"{event.kind}: {event.message}")
             self._run.reached.add(f"event {event.kind}")
-            self._run.judge.on_event(event)
+            self._run.judge.on_event(self._process, event)
 
     def update(self, result):
         self._run.judge.on_record(self._process, result)
@@ -170,7 +170,7 @@ class Run:
 
     def _rerun(self):
         self._is_over = False
-        self._restart()
+        self.launch()
 
     def _later(self, seconds, call):
         self._busy += 1
@@ -234,7 +234,7 @@ class Run:
             self.results.append(result)
             self.reached.update(f"cause {each.cause.category}" for each in result.attempts if each.cause)
             if result.status != "running":
-                self.judge.on_verdict(result, folder)
+                self.judge.on_verdict(process, result, folder)
 
     def _note_end(self, process, how, why):
         self.world.note(process.name, f"ends: {how}" + (f" ({why})" if why else ""))

@@ -124,6 +124,7 @@ def _script(chance, size, hang_timeout):
         save_every=chance.choice([None, 2, 2, 3, 3]),
         save_seconds=1.3 * hang_timeout if hang_timeout < 8 and chance.random() < 0.3 else 0.4,
         is_sharded=chance.random() < 0.3,
+        is_seen_saving=chance.random() < 0.6,
         saves_on_sigterm=chance.random() < 0.4,
         all_ranks_log=chance.random() < 0.4,
         quiet_spell=(chance.randint(2, steps), hang_timeout - 1.5) if chance.random() < 0.25 else (0, 0),

@@ -29,6 +29,8 @@ class Script:
     save_every: int | None = 3
     save_seconds: float = 0.4
     is_sharded: bool = False
+    is_seen_saving: bool = True
+    """If not, as when a helper writes for it, only the folder shows that a save is under way."""
     saves_on_sigterm: bool = False
     all_ranks_log: bool = False
     quiet_spell: tuple[int, float] = (0, 0)
@@ -161,7 +163,8 @@ class Training:
             self._world.judge.on_write(self._launch, step)
             for name in names:
                 self._world.folder.write(name, int(FILE_BYTES * share), is_whole=share == 1)
-                rank.attempt.growth[rank.rank, name] += 1
+                if self._script.is_seen_saving:
+                    rank.attempt.growth[rank.rank, name] += 1
             rank.host.news.ring()
             yield seconds / len(PIECES)
         self._saving.remove(rank)
