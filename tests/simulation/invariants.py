@@ -42,7 +42,7 @@ class Judge:
         self._history, self._records = defaultdict(History), {}
         self._troubled = {}
         """By name, when each host was last off, or hard to reach for us or its peers."""
-        self._released = set()
+        self._hidden, self._released = set(), set()
         self._claimed = defaultdict(set)
         """By launcher, the hosts that it had claimed before any launcher released them."""
         self._attended_at, self._unattended_at = defaultdict(float), defaultdict(float)
@@ -64,7 +64,12 @@ class Judge:
     # What happens in the world
 
     def on_trouble(self, host):
-        self._troubled[host.name] = self._unattended_at[host] = self._now
+        self.on_reset(host)
+        self._unattended_at[host] = self._now
+        self._hidden.add(host.name)
+
+    def on_reset(self, host):
+        self._troubled[host.name] = self._now
 
     def on_power_loss(self, host):
         self.on_files_lost(host)
@@ -168,7 +173,7 @@ class Judge:
     def _known_to(self, launcher):
         """Excuse: with no run folder, a launch is unknown once all its hosts are released or in trouble."""
         recorded = {launch_id(each.started_at) for each in self._records[launcher].attempts}
-        silent = (self._released - self._claimed[launcher]).union(self._troubled)
+        silent = (self._released - self._claimed[launcher]).union(self._hidden)
         return [
             launch
             for launch in self._launches
