@@ -18,7 +18,7 @@ from prefect_horovod.run.attempt_record import has_lease_ended, new_attempt
 from prefect_horovod.run.diagnosis import diagnose_safely
 from prefect_horovod.run.host_pool import HostPool
 from prefect_horovod.run.recorder import RunRecorder
-from prefect_horovod.run.snapshot import leave_snapshot
+from prefect_horovod.run.snapshot import leave_snapshot, refuse_if_launched_elsewhere
 from prefect_horovod.run.state import Phase
 from prefect_horovod.supervise.checkpoint_monitor import CheckpointMonitor
 from prefect_horovod.supervise.detector import Verdict
@@ -28,15 +28,22 @@ from prefect_horovod.supervise.supervisor import StopResult, Supervisor
 
 
 async def open_attempt(
-    host_pool: HostPool, network: Network | None, resumer: Resumer | None, recorder: RunRecorder
+    host_pool: HostPool,
+    network: Network | None,
+    resumer: Resumer | None,
+    recorder: RunRecorder,
+    may_be_behind: bool,
 ) -> Launch:
     """Nothing runs until a supervisor watches it, and by then any launcher can find it.
 
-    Raises Failure or AlreadyFinished.
+    `may_be_behind` says that the hosts may know more of the run than we do.
+    Raises Failure, AlreadyFinished or LaunchedElsewhere.
     """
     session, allocation, state = host_pool.session, host_pool.allocation, recorder.state
     job, attempts, started_at = session.job, state.result.attempts, now()
     hosts = await session.claim_hosts(allocation.hosts)
+    if may_be_behind:
+        await refuse_if_launched_elsewhere(hosts, state.result)
     connections = [host.connection for host in hosts]
     plan = await plan_launch(connections, allocation, job, session.key, network, state.method)
     saved = await resumer.choose(hosts, plan, attempts) if resumer else None

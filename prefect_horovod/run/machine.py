@@ -34,7 +34,7 @@ from prefect_horovod.run.postmortem import Postmortem
 from prefect_horovod.run.quarantine import Quarantine, QuarantineFolder
 from prefect_horovod.run.readiness import Preparation, prepare_hosts
 from prefect_horovod.run.recorder import RunRecorder
-from prefect_horovod.run.snapshot import catch_up, leave_snapshot
+from prefect_horovod.run.snapshot import LaunchedElsewhere, catch_up, leave_snapshot
 from prefect_horovod.run.state import Phase, RunState
 from prefect_horovod.supervise.detector import Verdict
 
@@ -77,7 +77,7 @@ class Run:
         self._resumer = Resumer(self._folder, policy.fallbacks, recorder.event) if self._folder else None
         self._preparation = Preparation(policy, recorder, host_pool, self.pending, self._folder)
         self._postmortem = Postmortem(self._job, policy, recorder, host_pool, self._resumer)
-        self._may_exist, self._has_looked = may_exist, False
+        self._may_be_behind, self._has_looked = may_exist or bool(self.result.attempts), False
         self._live: LiveAttempt | None = None
         self._is_asked_to_stop = False
         self._failed_stop: Cause | None = None
@@ -98,7 +98,7 @@ class Run:
         Raises BadInput if an attempt is under way, and nothing says where.
         """
         if not self._has_looked and self.state.phase is Phase.OPENED:
-            if self._may_exist or self.result.attempts:
+            if self._may_be_behind:
                 await self._catch_up()
             self._has_looked = True
         return not self.state.launch and self.result.status != "succeeded"
@@ -190,8 +190,6 @@ class Run:
 
     async def _advance(self) -> None:
         """Until an attempt has ended, or the run has."""
-        if self.state.phase in (Phase.OPENED, Phase.CHECKING):
-            self.recorder.enter(Phase.RUNNING if self.state.launch else Phase.PREPARING)
         steps = {
             Phase.PREPARING: self._prepare,
             Phase.LAUNCHING: self._launch,
@@ -200,6 +198,8 @@ class Run:
             Phase.DIAGNOSING: self._diagnose,
         }
         while True:
+            if self.state.phase in (Phase.OPENED, Phase.CHECKING):
+                self.recorder.enter(Phase.RUNNING if self.state.launch else Phase.PREPARING)
             await steps[self.state.phase]()
             if self.state.phase is Phase.PREPARING or self.result.status != "running" or self._failed_stop:
                 return
@@ -231,11 +231,18 @@ class Run:
         check = self._preparation.fresh_check
         network = check.network if check else None
         try:
-            launch = await open_attempt(self.host_pool, network, self._resumer, self.recorder)
+            launch = await open_attempt(
+                self.host_pool, network, self._resumer, self.recorder, self._may_be_behind
+            )
+        except LaunchedElsewhere as found:
+            self._preparation.decision = self._preparation.fresh_check = None
+            self.recorder.adopt(found.state, "the hosts")
+            return await self._catch_up()
         except AlreadyFinished:
             return self._finished_unseen()
         except Failure as failure:
             return self._go_on_after(self._unlaunched(failure))
+        self._may_be_behind = False
         await self._session.release_all_but([*(host.name for host in launch.hosts), *self.pending])
         self._live = LiveAttempt(self.host_pool, self._folder, self.recorder)
 

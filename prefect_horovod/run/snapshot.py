@@ -8,13 +8,22 @@ from prefect_horovod.hosts import Allocation
 from prefect_horovod.model.errors import BadInput
 from prefect_horovod.model.host import Host
 from prefect_horovod.model.log import ignoring
-from prefect_horovod.remote.pool import ask_all
+from prefect_horovod.model.result import Result, launched
+from prefect_horovod.remote.connection import CALL_TIMEOUT
+from prefect_horovod.remote.pool import ask_all, raise_for
 from prefect_horovod.remote.session import HostSession, JobSession
 from prefect_horovod.run.recorder import RunRecorder
 from prefect_horovod.run.state import RunState, is_later, load
 
 _COPIES = 3
 _TIMEOUT = 5
+
+
+class LaunchedElsewhere(Exception):
+    """The hosts that we are about to launch on know of a launch of this job that we don't."""
+
+    def __init__(self, state: RunState) -> None:
+        self.state = state
 
 
 async def leave_snapshot(hosts: Sequence[HostSession], state: RunState) -> None:
@@ -27,7 +36,9 @@ async def catch_up(session: JobSession, allocation: Allocation, recorder: RunRec
     ours = recorder.state
     theirs, knowing = await _find_snapshot(session, allocation, ours.launch.hosts if ours.launch else ())
     last = ours.result.attempts[-1] if ours.result.attempts else None
-    if theirs and theirs.launch and last and last.number == theirs.launch.number:
+    if theirs and _has_unknown_launch(theirs.result, ours.result):
+        recorder.adopt(theirs, "the hosts")
+    elif theirs and theirs.launch and last and last.number == theirs.launch.number:
         if last.may_have_finished and theirs.launch.hosts[0].name in knowing:
             # We gave up on it unseen, and now the leader's host can say how it ended.
             last.ended_at = last.cause = last.action = last.next_step = last.unstopped = None
@@ -44,6 +55,23 @@ async def catch_up(session: JobSession, allocation: Allocation, recorder: RunRec
         )
 
 
+async def refuse_if_launched_elsewhere(hosts: Sequence[HostSession], ours: Result) -> None:
+    """A host may have been out of reach when we first asked, or have got its launch since.
+
+    These are claimed, so what they say now holds. Raises LaunchedElsewhere or Failure.
+    """
+    request = ReadSnapshot(key=ours.key)
+    theirs = _newest(raise_for(await ask_all(hosts, lambda host: host.call_within(CALL_TIMEOUT, request))))
+    if theirs and _has_unknown_launch(theirs.result, ours):
+        raise LaunchedElsewhere(theirs)
+
+
+def _has_unknown_launch(theirs: Result, ours: Result) -> bool:
+    """Attempts that launched nothing don't make a record the later one."""
+    known = [attempt.started_at for attempt in launched(ours.attempts)]
+    return any(all(each.started_at > moment for moment in known) for each in launched(theirs.attempts))
+
+
 async def _find_snapshot(
     session: JobSession, allocation: Allocation, last_used: Sequence[Host]
 ) -> tuple[RunState | None, list[str]]:
@@ -54,8 +82,12 @@ async def _find_snapshot(
     if not last_used and (connections or len(allocation.spares) >= len(hosts)):
         connections += await session.look_for_job(allocation.spares)
     found = await ask_all(connections, lambda connection: connection.call(ReadSnapshot(key=session.key)))
+    return _newest(found.values), [connection.name for connection in connections]
+
+
+def _newest(snapshots: dict[str, bytes]) -> RunState | None:
     newest = None
-    for name, text in found.values.items():
+    for name, text in snapshots.items():
         with ignoring(
             json.JSONDecodeError, f"read a snapshot on {name}"
         ):  # A power cut can leave half of one.
@@ -66,4 +98,4 @@ async def _find_snapshot(
             )
             if state and (newest is None or is_later(state.result, newest.result)):
                 newest = state
-    return newest, [connection.name for connection in connections]
+    return newest

@@ -4,6 +4,7 @@ import pytest
 
 from simulation.runner import play
 from simulation.schedule import Fault, Schedule
+from simulation.training import Script
 
 
 def endings(*faults, **settings):
@@ -34,7 +35,15 @@ def test_a_launcher_outranks_one_of_the_same_second_on_hosts_that_it_could_not_a
     assert endings(second, Fault("launcher_offline", None, seconds=3)) == [("succeeded",)]
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_a_daemon_that_fails_because_the_first_hosts_lease_has_ended_is_no_culprit(seed):
-    asleep = Fault("launcher_sleeps", "StartProcess", delay=0.045, seconds=60, choice=2 * seed + 1)
-    assert endings(asleep, seed=seed) == [("failed", "timeout")]
+def test_a_daemon_that_fails_because_the_first_hosts_lease_has_ended_is_no_culprit():
+    asleep = Fault("launcher_sleeps", "StartProcess", delay=0.045, seconds=60, choice=1)
+    assert {endings(asleep, seed=seed)[0] for seed in range(10)} == {("failed", "timeout")}
+
+
+@pytest.mark.parametrize("save_every", [None, 3])
+@pytest.mark.parametrize("steps", [8, 40])
+def test_a_launcher_without_the_folder_attaches_to_a_job_that_it_could_not_see_at_first(steps, save_every):
+    lost = Fault("run_folder_lost", seconds=1), Fault("launcher_offline", None, delay=0.5, seconds=10)
+    run = play(Schedule(faults=lost, script=Script(steps=steps, save_every=save_every), retries=2))
+    assert not run.violation, run.trace()
+    assert (len(run.world.launches), run.results[-1].status) == (1, "succeeded")
