@@ -162,13 +162,15 @@ class Agent:
         job.claim, job.agent, job.holders = request, self, job.holders | {self}
         job.latest = None if request.ends_in is None else host.time() + request.ends_in
         self._job(key)
-        self._world.judge.on_claim(host, self._launcher)
+        job.claimants.add(self._launcher)
+        self._world.judge.on_look(job, self._launcher)
         if is_same and last_agent is not self:
             last_agent.exit()
 
     @answers(p.ReadSnapshot)
     def _read_snapshot(self, request):
         job = self._host.jobs.get(request.key)
+        self._world.judge.on_look(job, self._launcher)
         return job.snapshot if job else b""
 
     @answers(p.WriteSnapshot)
@@ -180,7 +182,7 @@ class Agent:
         job = self._job(request.key)
         del self._claims[request.key]
         job.holders.remove(self)
-        self._world.judge.on_release(self._host)
+        self._world.judge.on_release(job)
         if not self._host.is_running(job):
             del self._host.jobs[request.key]
             self._host.changed()

@@ -206,7 +206,7 @@ def launcher_replaced(run, _, fault):
     def replace(launcher):
         run.put_to_sleep(launcher, fault)
         for host in run.world.hosts.values():
-            run.judge.on_reset(host)
+            run.judge.on_trouble(host)
             for agent in list(host.agents):
                 agent.exit()
         run.launch(in_new_folder=True)

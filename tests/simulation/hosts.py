@@ -27,6 +27,9 @@ class JobFolder:
     attempt: object = None
     restored_at: float = 0
     holders: set = field(default_factory=set)
+    """The agents whose claims make it live."""
+    claimants: set = field(default_factory=set)
+    """All launchers that have had it."""
 
 
 class Host:

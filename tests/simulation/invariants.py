@@ -42,11 +42,9 @@ class Judge:
         self._history, self._records = defaultdict(History), {}
         self._troubled = {}
         """By name, when each host was last off, or hard to reach for us or its peers."""
-        self._hidden, self._released = set(), set()
-        self._claimed = defaultdict(set)
-        """By launcher, the hosts that it had claimed before any launcher released them."""
+        self._shown = defaultdict(set)
         self._attended_at, self._unattended_at = defaultdict(float), defaultdict(float)
-        self._was_in_doubt = self._is_stopped = False
+        self._was_in_doubt = self._is_stopped = self._has_released = False
 
     def fail(self, invariant, detail):
         if not self.violation:
@@ -64,12 +62,7 @@ class Judge:
     # What happens in the world
 
     def on_trouble(self, host):
-        self.on_reset(host)
-        self._unattended_at[host] = self._now
-        self._hidden.add(host.name)
-
-    def on_reset(self, host):
-        self._troubled[host.name] = self._now
+        self._troubled[host.name] = self._unattended_at[host] = self._now
 
     def on_power_loss(self, host):
         self.on_files_lost(host)
@@ -102,12 +95,15 @@ class Judge:
         history = self._history[launch]
         history.launcher, history.prepared_at = launcher, history.prepared_at or self._now
 
-    def on_claim(self, host, launcher):
-        if host.name not in self._released:
-            self._claimed[launcher].add(host.name)
+    def on_look(self, job, launcher):
+        if job and job.attempt and job.snapshot:
+            self._shown[launcher].add(job.attempt.launch)
 
-    def on_release(self, host):
-        self._released.add(host.name)
+    def on_release(self, job):
+        """To the other launchers that had claimed it, the empty host shows that the job was seen through."""
+        self._has_released = True
+        for launcher in job.claimants:
+            self._shown[launcher].update(self._launches)
 
     def on_work(self, launch):
         self._doom_if_silent(launch)
@@ -171,14 +167,9 @@ class Judge:
                 self.fail("finished job relaunched", f"launch {other.number} had finished")
 
     def _known_to(self, launcher):
-        """Excuse: with no run folder, a launch is unknown once all its hosts are released or in trouble."""
+        """Excuse: a launcher can't know of a launch that neither its folder nor a host that it asked shows."""
         recorded = {launch_id(each.started_at) for each in self._records[launcher].attempts}
-        silent = (self._released - self._claimed[launcher]).union(self._hidden)
-        return [
-            launch
-            for launch in self._launches
-            if launch.id in recorded or not silent.issuperset(host.name for host in launch.hosts[:3])
-        ]
+        return [each for each in self._launches if each.id in recorded or each in self._shown[launcher]]
 
     def _has_ended_unseen(self, launch):
         """Excuse: a host that is lost as its ranks finish looks like one that took them along."""
@@ -238,7 +229,7 @@ class Judge:
 
     def on_stop_confirmed(self, launches):
         """By key. `launches` are those that there were when it was asked for."""
-        self._is_stopped = not self._released
+        self._is_stopped = not self._has_released
         self._refuse_running(launches)
 
     def on_end(self):

@@ -165,7 +165,7 @@ class Run:
         return self._home / f"run-{self._folders + 1}"
 
     def _restart(self):
-        if not any(each.is_alive for each in self._launchers):
+        if not self._launchers[-1].is_alive:
             self.launch()
 
     def _rerun(self):
