@@ -79,8 +79,11 @@ class Resumer:
             last.saved_step = chosen.step  # No host could tell us when it ended.
         if last and _says_finished(listing, last) and last.cause and last.cause.category not in _KNEW_ITS_END:
             raise AlreadyFinished
-        await self.folder.hold(host, [launch_id(attempt.started_at) for attempt in earlier])
-        if last and last.unstopped:  # Its ranks may still reach the folder, and must first read of their end.
+        given_up, marker = [launch_id(attempt.started_at) for attempt in earlier], listing.marker
+        await self.folder.hold(host, given_up)
+        had_unknown_launch = marker and marker.live and marker.launch not in (None, *given_up)
+        # Those ranks may have saved since we looked, and must first read of their end.
+        if had_unknown_launch or (last and last.unstopped):
             await asyncio.sleep(2 * FENCE_LOOK_SECONDS)
             found, _ = await self.folder.checkpoints(host, plan)
             chosen, passed_over = await self._newest_good(host, found, earlier)

@@ -47,3 +47,10 @@ def test_a_launcher_without_the_folder_attaches_to_a_job_that_it_could_not_see_a
     run = play(Schedule(faults=lost, script=Script(steps=steps, save_every=save_every), retries=2))
     assert not run.violation, run.trace()
     assert (len(run.world.launches), run.results[-1].status) == (1, "succeeded")
+
+
+def test_a_launcher_that_waited_for_the_folder_resumes_from_what_was_saved_meanwhile():
+    """It moves to the spares, and knows nothing of the ranks that run on until their lease ends."""
+    down = [Fault("sshd_down", None, host=host, seconds=300) for host in (0, 1)]
+    faults = Fault("run_folder_lost", seconds=1), *down
+    assert endings(*faults, script=Script(steps=30), spares=2, lease=14) == [("succeeded", "ssh")]
