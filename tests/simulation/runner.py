@@ -47,6 +47,8 @@ class Reporter(Observer):
             self._run.world.note(self._process.name, f"{event.kind}: {event.message}")
             self._run.reached.add(f"event {event.kind}")
             self._run.judge.on_event(self._process, event)
+            if event.kind in ("failed", "hang", "host_lost"):
+                self._run.world.happens("retry")
 
     def update(self, result):
         self._run.judge.on_record(self._process, result)
@@ -144,6 +146,7 @@ class Run:
             return False
         self._folders += in_new_folder
         self._launchers.append(self._start("launcher", self._run_job, self._folder))
+        self.world.happens("launcher")
 
     def cancel(self, launcher):
         self.world.note(launcher.name, "is cancelled")

@@ -10,22 +10,17 @@ from prefect_horovod import Checkpoints, Job, Policy, Progress
 from prefect_horovod.hosts import Allocation
 from prefect_horovod.model.host import Host
 
-# When a fault can strike, and how often each moment comes at most. Capitals name a request.
+# When a fault can strike, and how often that comes in the first attempt: None is once for each host.
+# A name in capitals is that of a request.
 MOMENTS = {
-    "step": 8,
-    "save": 3,
+    "step": 5,
+    "save": 2,
     "last_step": 1,
     "finish": 1,
     "leader_exit": 1,
-    "ClaimJob": 6,
-    "HoldFolder": 2,
-    "PrepareAttempt": 5,
-    "WriteSnapshot": 5,
-    "StartProcess": 4,
-    "KillAll": 3,
-    "ReleaseJob": 2,
+    "HoldFolder": 1,
+    **dict.fromkeys(["ClaimJob", "PrepareAttempt", "WriteSnapshot", "StartProcess", "KillAll", "ReleaseJob"]),
 }
-MOMENTS_OF_RECOVERY = {"Observe": 2, "StopRanks": 2, "KillAll": 2, "PrepareAttempt": 4, "HoldFolder": 1}
 
 
 @dataclass(frozen=True)
@@ -96,7 +91,7 @@ def draw(seed):
     hang_timeout = chance.choice([6, 8, 8, 20])
     script = _script(chance, hosts * chance.choice([1, 1, 1, 2]), hang_timeout)
     faults = []
-    for _ in range(chance.choice([1, 2, 2, 3, 3, 4, 5])):
+    for _ in range(chance.choice([1, 2, 2, 3, 3, 4, 4, 5, 6])):
         faults.append(_fault(chance, hosts + spares, hosts, faults))
     return Schedule(
         seed,
@@ -115,14 +110,14 @@ def draw(seed):
 
 
 def _script(chance, size, hang_timeout):
-    steps = chance.choice([5, 6, 8])
+    steps = chance.choice([5, 5, 6, 6, 8, 8, 25])
     return Script(
         size=size,
         steps=steps,
         step_seconds=chance.choice([0.5, 1, 1, 2]),
         start_seconds=chance.choice([0.2, 1, 3]),
         save_every=chance.choice([None, 2, 2, 3, 3]),
-        save_seconds=1.3 * hang_timeout if hang_timeout < 8 and chance.random() < 0.3 else 0.4,
+        save_seconds=1.3 * hang_timeout if hang_timeout < 8 and steps < 10 and chance.random() < 0.3 else 0.4,
         is_sharded=chance.random() < 0.3,
         is_seen_saving=chance.random() < 0.6,
         saves_on_sigterm=chance.random() < 0.4,
@@ -133,23 +128,33 @@ def _script(chance, size, hang_timeout):
 
 
 def _fault(chance, machines, hosts, earlier):
-    """Faults are likeliest to do harm close together, or while another is being dealt with."""
     (kind,) = chance.choices(list(FAULTS), [each.weight for each in FAULTS.values()])
-    follows_a_failure = any(FAULTS[each.kind].ends_attempt for each in earlier) and chance.random() < 0.5
-    moments = MOMENTS_OF_RECOVERY if follows_a_failure else MOMENTS
-    moment = "step" if not earlier and chance.random() < 0.4 else chance.choice(list(moments))
-    is_chained = earlier and chance.random() < 0.35
+    moment, count = _moment(chance, hosts, [each.kind for each in earlier])
     return Fault(
         kind,
-        None if is_chained else moment,
-        count=min(chance.randint(1, moments[moment]), chance.randint(1, moments[moment] + 1))
-        + (
-            hosts
-            if follows_a_failure and moment == "PrepareAttempt"
-            else follows_a_failure and moment == "HoldFolder"
-        ),
-        delay=round(chance.choice([0, 0.05, 1, 8] if is_chained else [0, 0, 0.05, 1]) * chance.random(), 3),
+        moment,
+        count,
+        delay=round(chance.choice([0, 0, 0.05, 1] if moment else [0, 0.05, 1, 8]) * chance.random(), 3),
         host=chance.randrange(machines if chance.random() < 0.2 else hosts),
         seconds=round(chance.choice([1, 4, 4, 12, 12, 25, 50, 120]) * chance.uniform(0.6, 1.4), 1),
         choice=chance.randrange(60),
     )
+
+
+def _moment(chance, hosts, kinds):
+    """Faults are likeliest to do harm close together, or while another is being dealt with."""
+    if kinds and chance.random() < 0.4:
+        return None, 1
+    if any(FAULTS[kind].ends_attempt for kind in kinds) and chance.random() < 0.5:
+        after_the_first_launch = [
+            ("HoldFolder", 2),
+            ("PrepareAttempt", hosts + 1),
+            ("StartProcess", hosts + 1),
+        ]
+        return chance.choice(
+            [("Observe", 1), ("StopRanks", 1), ("KillAll", 1), ("retry", 1), *after_the_first_launch]
+        )
+    if any("launcher" in kind or kind == "run_folder_lost" for kind in kinds) and chance.random() < 0.5:
+        return chance.choice([("launcher", 2), ("ReadSnapshot", hosts + 1), ("ClaimJob", hosts + 1)])
+    moment = "step" if not kinds and chance.random() < 0.4 else chance.choice(list(MOMENTS))
+    return moment, chance.randint(1, MOMENTS[moment] or hosts)
