@@ -102,8 +102,8 @@ class Judge:
     def on_release(self, job):
         """To the other launchers that had claimed it, the empty host shows that the job was seen through."""
         self._has_released = True
-        for launcher in job.claimants:
-            self._shown[launcher].update(self._launches)
+        for launcher in job.claimants if job.attempt else []:
+            self._shown[launcher].add(job.attempt.launch)
 
     def on_work(self, launch):
         self._doom_if_silent(launch)
