@@ -123,7 +123,8 @@ class FailureDetector:
     def _may_hide_progress(self, host: HostMonitor, now: float) -> bool:
         if host.is_in_touch(now) or host.cut_off:
             return False
-        return self._tracker.last is None or host.name in self._tracker.by_host
+        first = self._tracker.first
+        return first is None or host.heard < first or host.name in self._tracker.by_host
 
     def _has_mpi_ended(self, now: float) -> bool:
         """When all is well it ends after the ranks, but their hosts may not have told us yet."""

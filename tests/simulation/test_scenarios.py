@@ -54,3 +54,9 @@ def test_a_launcher_that_waited_for_the_folder_resumes_from_what_was_saved_meanw
     down = [Fault("sshd_down", None, host=host, seconds=300) for host in (0, 1)]
     faults = Fault("run_folder_lost", seconds=1), *down
     assert endings(*faults, script=Script(steps=30), spares=2, lease=14) == [("succeeded", "ssh")]
+
+
+def test_a_host_that_fell_silent_before_the_first_step_may_be_the_one_that_logs():
+    script = Script(steps=20, save_every=15, quiet_spell=(16, 6))
+    down = Fault("sshd_down", "StartProcess", count=2, delay=0.2, seconds=35)
+    assert endings(down, script=script) == [("succeeded",)]
