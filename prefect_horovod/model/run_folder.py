@@ -93,6 +93,12 @@ class RunFolder:
     def write_evidence(self, number: int, evidence: Evidence) -> None:
         self._replace(self.path / f"attempt-{number}" / "evidence.json", evidence.model_dump_json(indent=1))
 
+    def set_attempt_aside(self, number: int, launch: str) -> None:
+        """Another launch has that number from now on."""
+        self.check_ours()
+        with suppress(FileNotFoundError):
+            (self.path / f"attempt-{number}").rename(self.path / f"attempt-{number}.{launch}")
+
     def log_name(self, number: int, host: str, name: str) -> str:
         return f"attempt-{number}/{host}/{name}.log"
 

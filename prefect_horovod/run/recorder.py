@@ -12,7 +12,7 @@ from prefect_horovod.model.evidence import Evidence
 from prefect_horovod.model.host import SSHSettings
 from prefect_horovod.model.job import Job
 from prefect_horovod.model.log import LogSink, ignoring, log
-from prefect_horovod.model.result import Result, Status
+from prefect_horovod.model.result import Result, Status, launch_id, launched
 from prefect_horovod.model.run_folder import RunFolder
 from prefect_horovod.run.attempt_record import account
 from prefect_horovod.run.state import MOVES, Phase, RunState, StoredRun, read_stored
@@ -82,6 +82,12 @@ class RunRecorder(Observer):
             state.phase,
             len(result.attempts),
         )
+        kept = {attempt.started_at for attempt in result.attempts}
+        for ours in launched(self.result.attempts):
+            if ours.started_at not in kept:  # The job was started anew elsewhere, and counts from 1 again.
+                self._writes.put(
+                    partial(self.folder.set_attempt_aside, ours.number, launch_id(ours.started_at))
+                )
         state.preflight = self.state.preflight or state.preflight
         state.hosts = state.hosts or (self._allocation.hosts if not result.attempts else [])
         result.run_dir, result.total_steps = str(self.folder.path), progress.total_steps if progress else None

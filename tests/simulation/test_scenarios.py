@@ -60,3 +60,15 @@ def test_a_host_that_fell_silent_before_the_first_step_may_be_the_one_that_logs(
     script = Script(steps=20, save_every=15, quiet_spell=(16, 6))
     down = Fault("sshd_down", "StartProcess", count=2, delay=0.2, seconds=35)
     assert endings(down, script=script) == [("succeeded",)]
+
+
+def test_the_logs_of_another_run_with_the_same_key_are_not_mixed_into_ours():
+    """While one launcher sleeps, its job ends and is started anew elsewhere. A stop then finds that run."""
+    faults = (
+        Fault("launcher_sleeps", count=4, seconds=200),
+        Fault("stop_by_folder", None),
+        Fault("second_launcher", None, choice=1),
+        Fault("crash", None, delay=1),
+        Fault("second_launcher", "ReleaseJob", count=2, choice=1),
+    )
+    assert endings(*faults, script=Script(steps=70), retries=0)[-1] == ("cancelled", "cancelled")
