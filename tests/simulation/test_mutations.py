@@ -9,12 +9,12 @@ from prefect_horovod.supervise.checkpoint_monitor import CheckpointMonitor
 from simulation.runner import play
 from simulation.schedule import draw
 
-SEEDS = range(1000)
+SEEDS = range(3000)
 MUTATIONS = []
 
 
-def breaks(invariant):
-    return lambda mutation: MUTATIONS.append(pytest.param(mutation, invariant, id=mutation.__name__))
+def breaks(invariant, marks=()):
+    return lambda fault: MUTATIONS.append(pytest.param(fault, invariant, id=fault.__name__, marks=marks))
 
 
 @breaks("healthy job ended")
@@ -58,7 +58,7 @@ def any_error_of_cuda_quarantines_the_host(patch):
     patch.setattr("prefect_horovod.run.diagnosis.shows_broken_gpu", lambda *_: True)
 
 
-@breaks("false record")
+@breaks("false record", pytest.mark.extended)
 def ranks_whose_end_nobody_saw_have_failed(patch):
     patch.setattr("prefect_horovod.run.postmortem.may_have_finished", lambda *_: False)
 
