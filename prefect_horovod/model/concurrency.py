@@ -48,6 +48,7 @@ async def _task_group() -> AsyncIterator[asyncio.TaskGroup]:
 async def timeout_while_awake(seconds: float) -> AsyncIterator[None]:
     """Like `asyncio.timeout`, but a spell in which this process doesn't run counts as a second at most."""
     loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
 
     def count_down(left: float) -> None:
         nonlocal timer

@@ -167,7 +167,7 @@ class Judge:
                 self.fail("finished job relaunched", f"launch {other.number} had finished")
 
     def _known_to(self, launcher):
-        """Excuse: a launcher can't know of a launch that neither its folder nor a host that it asked shows."""
+        """Excuse: a launcher can't know of a launch that its folder and the hosts it asked don't show."""
         recorded = {launch_id(each.started_at) for each in self._records[launcher].attempts}
         return [each for each in self._launches if each.id in recorded or each in self._shown[launcher]]
 

@@ -1,13 +1,13 @@
 """A check that can't fail is worthless. So faults that we once had are put back, and each must be found."""
 
 import pytest
+from simulation.runner import play
+from simulation.schedule import draw
 
 from prefect_horovod.agent.runtime.marker import succeeding
 from prefect_horovod.remote.session import HostSession
 from prefect_horovod.run.diagnosis import LoadFailure
 from prefect_horovod.supervise.checkpoint_monitor import CheckpointMonitor
-from simulation.runner import play
-from simulation.schedule import draw
 
 SEEDS = range(3000)
 MUTATIONS = []

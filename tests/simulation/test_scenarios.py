@@ -1,7 +1,6 @@
 """Schedules that once broke an invariant, written out so that they outlast any change to the seeds."""
 
 import pytest
-
 from simulation.runner import play
 from simulation.schedule import Fault, Schedule
 from simulation.training import Script
