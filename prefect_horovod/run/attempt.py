@@ -5,9 +5,10 @@ import time
 from prefect_horovod.checkpoints.folder import CheckpointFolder
 from prefect_horovod.checkpoints.resume import Resumer
 from prefect_horovod.launch.network import Network
-from prefect_horovod.launch.plan import Launch
+from prefect_horovod.launch.plan import Launch, Plan
 from prefect_horovod.launch.planner import plan_launch, prepare_attempt
 from prefect_horovod.model.cause import Cause
+from prefect_horovod.model.errors import Failure
 from prefect_horovod.model.events import now
 from prefect_horovod.model.evidence import Evidence
 from prefect_horovod.model.folding import fold_hosts
@@ -41,11 +42,22 @@ async def open_attempt(
     """
     session, allocation, state = host_pool.session, host_pool.allocation, recorder.state
     job, attempts, started_at = session.job, state.result.attempts, now()
-    hosts = await session.claim_hosts(allocation.hosts)
-    if may_be_behind:
-        await refuse_if_launched_elsewhere(hosts, state.result)
-    connections = [host.connection for host in hosts]
-    plan = await plan_launch(connections, allocation, job, session.key, network, state.method)
+
+    async def claim_and_plan() -> tuple[list[HostSession], Plan]:
+        hosts = await session.claim_hosts(allocation.hosts)
+        if may_be_behind:
+            await refuse_if_launched_elsewhere(hosts, state.result)
+        connections = [host.connection for host in hosts]
+        return hosts, await plan_launch(connections, allocation, job, session.key, network, state.method)
+
+    try:
+        hosts, plan = await claim_and_plan()
+    except Failure as failure:
+        # A connection may have died unnoticed, as while we slept. That says nothing of its host.
+        used = map(session.pool.connection, allocation.hosts)
+        if failure.cause.category != "ssh" or all(each.is_up or not each.logins for each in used):
+            raise
+        hosts, plan = await claim_and_plan()
     saved = await resumer.choose(hosts, plan, attempts) if resumer else None
     resume = saved.resume_arguments(job.checkpoints) if saved and job.checkpoints else []
     launch = await prepare_attempt(hosts, job, plan, len(attempts) + 1, resume, launch_id(started_at))

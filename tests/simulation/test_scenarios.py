@@ -71,3 +71,9 @@ def test_the_logs_of_another_run_with_the_same_key_are_not_mixed_into_ours():
         Fault("second_launcher", "ReleaseJob", count=2, choice=1),
     )
     assert endings(*faults, script=Script(steps=70), retries=0)[-1] == ("cancelled", "cancelled")
+
+
+@pytest.mark.parametrize("request_name", ["ClaimJob", "PrepareEnvironment", "SurveyHost"])
+def test_a_connection_that_drops_before_the_launch_costs_no_attempt(request_name):
+    dropped = Fault("lost_answer", request_name, host=1, choice=0)
+    assert endings(dropped, script=Script(save_every=None)) == [("succeeded",)]
