@@ -229,7 +229,7 @@ class Judge:
 
     def on_stop_confirmed(self, launches):
         """By key. `launches` are those that there were when it was asked for."""
-        self._is_stopped = not self._has_released
+        self._is_stopped = not self._has_released  # A released host has forgotten it, and takes a new run.
         self._refuse_running(launches)
 
     def on_end(self):

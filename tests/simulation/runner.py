@@ -109,8 +109,7 @@ class Run:
                 self.world.when(fault.moment, fault.count, partial(self._set_off, faults, position))
 
     def _set_off(self, faults, position):
-        if position < len(faults):
-            self.world.clock.after(faults[position].delay, self._strike, faults[position])
+        self.world.clock.after(faults[position].delay, self._strike, faults[position])
         if position + 1 < len(faults) and not faults[position + 1].moment:
             self.world.clock.after(faults[position].delay, self._set_off, faults, position + 1)
 
