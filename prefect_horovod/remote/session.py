@@ -76,8 +76,8 @@ class HostSession:
 
     async def call(self, request: protocol.Request[T], timeout: float = CALL_TIMEOUT) -> T:
         """Raises a RemoteError, or Superseded."""
-        await self._regain()
         try:
+            await self._regain()
             return await self._ask(request, timeout)
         except RequestRefused as refusal:
             if refusal.kind is ErrorKind.UNCLAIMED:

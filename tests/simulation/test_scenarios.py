@@ -77,3 +77,13 @@ def test_the_logs_of_another_run_with_the_same_key_are_not_mixed_into_ours():
 def test_a_connection_that_drops_before_the_launch_costs_no_attempt(request_name):
     dropped = Fault("lost_answer", request_name, host=1, choice=0)
     assert endings(dropped, script=Script(save_every=None)) == [("succeeded",)]
+
+
+def test_a_claim_that_is_deleted_at_once_is_made_again():
+    second = Fault("second_launcher", "last_step")
+    script = Script(save_seconds=6, steps=3)
+    cleaned = Fault("host_files_lost", "ClaimJob", count=4, host=1)
+    for seed in range(4):
+        run = play(Schedule(seed, (second, cleaned), script, launcher="direct"))
+        assert not run.violation, run.trace()
+        assert run.results[-1].attempts[-1].unconfirmed_hosts == []
