@@ -31,6 +31,7 @@ class History:
     is_doomed: bool = False
     """It can't finish, or has broken a limit, so ending it is right."""
     has_lost_a_host: bool = False
+    cut_off: set = field(default_factory=set)
     culprits: set = field(default_factory=set)
 
 
@@ -143,6 +144,7 @@ class Judge:
         history, limit = self._history[launch], min(self._job.hang_timeout, self._job.host_timeout / 2)
         for host in launch.hosts:
             if host.is_hard_to_reach and not self._has_a_witness(host, launch):
+                history.cut_off.add(host)
                 seen = [moment for moment in history.work if moment < self._attended_at[host]]
                 if self._now - max([history.prepared_at, *seen]) >= limit - LOOK_EVERY_SECONDS:
                     self.on_injury(launch, host)
@@ -193,9 +195,9 @@ class Judge:
     def _refuse_other_writers(self, launch):
         for other in self._launches:
             # Excuse: without `checkpoints`, nothing stops the ranks of a host that is cut off.
-            is_unguarded = not self._job.checkpoints and self._history[other].has_lost_a_host
+            unguarded = () if self._job.checkpoints else self._history[other].cut_off
             for rank in other.ranks if other is not launch and other.program.has_joined else []:
-                if rank.runs and not (is_unguarded and rank.host.name in self._troubled):
+                if rank.runs and rank.host not in unguarded:
                     self.fail("two writers", f"{rank} on {rank.host.name} runs beside launch {launch.number}")
 
     def _is_whole(self, step):
@@ -205,7 +207,7 @@ class Judge:
     # No good host is blamed
 
     def on_event(self, launcher, event):
-        self._is_stopped &= event.kind != "cancelled"  # A stop holds for one run.
+        self._is_stopped &= event.kind not in ("cancelled", "finished")  # A stop holds for one run.
         guilty, blamed = {name for name, host in self.world.hosts.items() if host.has_broken_gpu}, event.hosts
         if event.kind in ("failed", "hang", "host_lost"):
             last = self._records[launcher].attempts[-1]
@@ -255,7 +257,9 @@ class Judge:
         self._refuse_running(
             attempts, but=[name for each in result.attempts for name in each.unconfirmed_hosts]
         )
-        finished = [launch for launch in self._known_to(launcher) if launch.program.has_finished]
+        # Excuse: a launcher that is cancelled asks the hosts about no launch but its own.
+        known = attempts if result.status == "cancelled" else self._known_to(launcher)
+        finished = [launch for launch in known if launch.program.has_finished]
         is_in_doubt = any(attempt.may_have_finished for attempt in result.attempts)
         self._was_in_doubt |= is_in_doubt
         if result.status == "succeeded" and not finished:

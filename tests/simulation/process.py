@@ -44,8 +44,9 @@ class Task(asyncio.Task):
 
 
 class Process(asyncio.AbstractEventLoop):
-    def __init__(self, clock, name):
-        self.name = name
+    def __init__(self, clock, name, ahead_by=0):
+        """Its wall clock is `ahead_by` seconds, since no two processes read the very same time."""
+        self.name, self.ahead_by = name, ahead_by
         self.is_alive, self.is_asleep = True, False
         self.disk_seconds = 0.001
         self.at_exit = []
@@ -214,7 +215,7 @@ def running_on(clock, seed):
         clock.process.start_thread(*arguments, **options)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("time.time", clock.wall_time)
+        patch.setattr("time.time", lambda: clock.wall_time() + clock.process.ahead_by)
         patch.setattr("time.monotonic", lambda: clock.process.time())
         patch.setattr("time.sleep", block)
         patch.setattr("random.random", chance.random)

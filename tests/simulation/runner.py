@@ -183,7 +183,8 @@ class Run:
         self._busy -= 1
 
     def _start(self, role, command, *arguments):
-        process = Process(self.world.clock, f"{role}-{len(self._processes) + 1}")
+        number = len(self._processes) + 1
+        process = Process(self.world.clock, f"{role}-{number}", ahead_by=number * 1e-5)
         self.world.note(process.name, " in ".join(["starts", *map(str, arguments)]))
         self._processes.append(process)
         self._busy += 1
