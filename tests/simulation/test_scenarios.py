@@ -1,4 +1,4 @@
-"""Schedules that once broke an invariant, written out so that they outlast any change to the seeds."""
+"""Schedules that are rare, or once broke an invariant, written out so that they outlast the seeds."""
 
 import pytest
 from simulation.runner import play
@@ -87,3 +87,10 @@ def test_a_claim_that_is_deleted_at_once_is_made_again():
         run = play(Schedule(seed, (second, cleaned), script, launcher="direct"))
         assert not run.violation, run.trace()
         assert run.results[-1].attempts[-1].unconfirmed_hosts == []
+
+
+@pytest.mark.parametrize("launcher", ["mpi", "direct"])
+def test_a_job_outlives_its_launcher_for_its_lease_and_no_longer(launcher):
+    settings = {"launcher": launcher, "script": Script(steps=60), "lease": 30}
+    assert endings(Fault("launcher_dies", seconds=25), **settings) == [("succeeded",)]
+    assert endings(Fault("launcher_dies", seconds=40), **settings) == [("failed", "timeout")]

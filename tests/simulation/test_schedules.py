@@ -38,8 +38,12 @@ def test_the_invariants_hold(outcomes):
 @pytest.mark.parametrize("launcher", ["mpi", "direct"])
 def test_the_schedules_reach_every_kind_of_fault_and_ending(outcomes, launcher):
     reached = set().union(*(each.reached for each in outcomes if each.launcher == launcher))
-    wanted = {"fault": FAULTS, "ending": ENDINGS, "cause": CAUSES, "event": EVENTS}
+    wanted = {"fault": FAULTS, "ending": ENDINGS, "event": EVENTS}
     assert {f"{kind} {name}" for kind, names in wanted.items() for name in names} - reached == set()
+
+
+def test_they_reach_every_cause_that_their_faults_can_have(outcomes):
+    assert {f"cause {name}" for name in CAUSES}.difference(*(each.reached for each in outcomes)) == set()
 
 
 @pytest.mark.parametrize("hash_seed", ["1", "2"])
