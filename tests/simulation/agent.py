@@ -163,14 +163,13 @@ class Agent:
         job.latest = None if request.ends_in is None else host.time() + request.ends_in
         self._job(key)
         job.claimants.add(self._launcher)
-        self._world.judge.on_look(job, self._launcher)
+        self._world.judge.on_claim(job, self._launcher)
         if is_same and last_agent is not self:
             last_agent.exit()
 
     @answers(p.ReadSnapshot)
     def _read_snapshot(self, request):
         job = self._host.jobs.get(request.key)
-        self._world.judge.on_look(job, self._launcher)
         return job.snapshot if job else b""
 
     @answers(p.WriteSnapshot)

@@ -96,8 +96,8 @@ class Judge:
         history = self._history[launch]
         history.launcher, history.prepared_at = launcher, history.prepared_at or self._now
 
-    def on_look(self, job, launcher):
-        if job and job.attempt and job.snapshot:
+    def on_claim(self, job, launcher):
+        if job.attempt and job.snapshot:
             self._shown[launcher].add(job.attempt.launch)
 
     def on_release(self, job):
@@ -121,6 +121,9 @@ class Judge:
                     self._troubled[host.name] = self._now
             for launch in self._launches:
                 self._doom_if_cut_off(launch)
+                # Excuse: mpirun can't start a host that it doesn't reach, whichever of the two is apart.
+                if launch.leader and launch.leader.host.has("no_peers") and not launch.program.has_joined:
+                    self._history[launch].culprits.update(a.host.name for a in launch.attempts if not a.ranks)
             yield LOOK_EVERY_SECONDS
 
     # No healthy job is ended
@@ -169,7 +172,7 @@ class Judge:
                 self.fail("finished job relaunched", f"launch {other.number} had finished")
 
     def _known_to(self, launcher):
-        """Excuse: a launcher can't know of a launch that its folder and the hosts it asked don't show."""
+        """Excuse: a launcher can't know of a launch that its folder and the hosts it claimed don't show."""
         recorded = {launch_id(each.started_at) for each in self._records[launcher].attempts}
         return [each for each in self._launches if each.id in recorded or each in self._shown[launcher]]
 
