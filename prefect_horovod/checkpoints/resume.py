@@ -1,6 +1,7 @@
 """What an attempt resumes from. Going back, or starting anew, writes over files, so it takes evidence."""
 
 import asyncio
+import itertools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -64,6 +65,14 @@ class Resumer:
                     return newest.step if newest else None, _says_finished(listing, attempts[-1])
         return None, False
 
+    async def has_finished_unseen(self, hosts: Sequence[HostSession], attempts: Sequence[Attempt]) -> bool:
+        """Whether the marker says that the last launch, which we took for failed, had finished."""
+        for last, host in itertools.product(launched(attempts)[-1:], hosts[:2]):
+            with suppress(RemoteError):
+                if _has_finished_unseen(await self.folder.contents(host, _AFTERWARDS_TIMEOUT), last):
+                    return True
+        return False
+
     async def _choose(
         self, hosts: Sequence[HostSession], plan: Plan, earlier: Sequence[Attempt]
     ) -> Saved | None:
@@ -77,7 +86,7 @@ class Resumer:
         chosen, passed_over = await self._newest_good(host, found, earlier)
         if last and last.saved_step is None and chosen:
             last.saved_step = chosen.step  # No host could tell us when it ended.
-        if last and _says_finished(listing, last) and last.cause and last.cause.category not in _KNEW_ITS_END:
+        if last and _has_finished_unseen(listing, last):
             raise AlreadyFinished
         given_up, marker = [launch_id(attempt.started_at) for attempt in earlier], listing.marker
         await self.folder.hold(host, given_up)
@@ -198,6 +207,11 @@ def unseen_cause(hosts: list[str], what: str, evidence: Sequence[str] = ()) -> C
         hosts=hosts,
         evidence=list(evidence),
     )
+
+
+def _has_finished_unseen(listing: Listing, attempt: Attempt) -> bool:
+    cause = attempt.cause
+    return bool(cause and cause.category not in _KNEW_ITS_END and _says_finished(listing, attempt))
 
 
 def _says_finished(listing: Listing, attempt: Attempt) -> bool:

@@ -94,3 +94,8 @@ def test_a_job_outlives_its_launcher_for_its_lease_and_no_longer(launcher):
     settings = {"launcher": launcher, "script": Script(steps=60), "lease": 30}
     assert endings(Fault("launcher_dies", seconds=25), **settings) == [("succeeded",)]
     assert endings(Fault("launcher_dies", seconds=40), **settings) == [("failed", "timeout")]
+
+
+def test_a_run_that_finds_too_few_hosts_first_looks_whether_the_job_had_finished():
+    lost = Fault("cut_off", "finish", seconds=200), Fault("reboot", None, delay=1, host=1, seconds=200)
+    assert endings(*lost, launcher="direct", spares=1) == [("succeeded",)]
