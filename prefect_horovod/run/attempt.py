@@ -109,6 +109,7 @@ class LiveAttempt:
         supervisor.monitors.append(StallMonitor(supervisor, self._report_stall))
         if self.checkpoint_monitor:
             supervisor.monitors.append(self.checkpoint_monitor)
+            supervisor.last_looks.append(self.checkpoint_monitor.look_for_progress)
         host_pool.restore_placement(self.record, launch.hosts)
 
     @property

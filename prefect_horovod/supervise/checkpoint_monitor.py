@@ -11,6 +11,7 @@ from prefect_horovod.agent.protocol import Listing
 from prefect_horovod.checkpoints.folder import CheckpointFolder
 from prefect_horovod.checkpoints.layout import looks_like_a_checkpoint, top_pattern, unmatched
 from prefect_horovod.model.events import Event
+from prefect_horovod.remote.connection import CALL_TIMEOUT
 from prefect_horovod.remote.session import HostSession
 from prefect_horovod.ssh.errors import RemoteError
 from prefect_horovod.supervise.supervisor import Supervisor
@@ -38,10 +39,17 @@ class CheckpointMonitor:
         began = time.monotonic()
         while True:
             now = time.monotonic()
-            for host in [host for host in self._supervisor.hosts if host.is_in_touch(now)][:1]:
-                with suppress(RemoteError):
-                    self._take(await self._folder.contents(host.session), host.name)
+            await self._look(CALL_TIMEOUT)
             await asyncio.sleep(min(self._longest_pause, _SHORTEST_PAUSE_SECONDS + (now - began) / 10))
+
+    async def look_for_progress(self) -> None:
+        await self._look(_LAST_LOOK_TIMEOUT)
+
+    async def _look(self, timeout: float) -> None:
+        now = time.monotonic()
+        for host in [host for host in self._supervisor.hosts if host.is_in_touch(now)][:1]:
+            with suppress(RemoteError):
+                self._take(await self._folder.contents(host.session, timeout), host.name)
 
     async def look_once_more(self, host: HostSession) -> None:
         """At the end, since a short attempt may have ended between two looks."""

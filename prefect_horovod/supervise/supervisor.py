@@ -3,10 +3,11 @@
 import asyncio
 import math
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from prefect_horovod.agent.protocol import KillAll, StopRanks
+from prefect_horovod.agent.protocol import KillAll, Ping, StopRanks
 from prefect_horovod.launch.plan import Launch
 from prefect_horovod.launch.planner import METHODS
 from prefect_horovod.model.concurrency import alongside
@@ -76,6 +77,8 @@ class Supervisor:
         self._peers = PeerMonitor(launch, self.hosts, self.notices, find_spares)
         self.monitors: list[Monitor] = [self._peers, *self.hosts]
         """Add to them before `watch`."""
+        self.last_looks: list[Callable[[], Awaitable[None]]] = []
+        """Each looks for progress once more, before a hang is declared."""
         self._evidence: Evidence | None = None
 
     async def attach(self) -> None:
@@ -134,13 +137,15 @@ class Supervisor:
                 or self.detector.from_hosts(now)
                 or self._overdue(now, ends_at)
             )
+            judging = time.monotonic() - now
+            verdict = verdict or await self._hang(now)
             if verdict == "finished":
                 await self._let_leader_leave()
             if verdict:
                 return verdict
             self.notices.of_disks_and_pattern()
             # With thousands of ranks, judging must leave time for listening.
-            await asyncio.sleep(max(_SHORTEST_TICK_SECONDS, 10 * (time.monotonic() - now)))
+            await asyncio.sleep(max(_SHORTEST_TICK_SECONDS, 10 * judging))
             await self._next_change(_TICK_SECONDS)
 
     def _overdue(self, now: float, ends_at: float) -> Trigger | None:
@@ -148,7 +153,18 @@ class Supervisor:
             return "deadline"
         if self.tracker.diverged and self.job.progress and self.job.progress.stop_on_nan:
             return "nan_loss"
-        return None if self.job.warn_only else self.detector.from_silence(now)
+        return None
+
+    async def _hang(self, now: float) -> Verdict | None:
+        """The silence may be ours. Answers keep their order, so all news has come once a ping's has."""
+        if self.job.warn_only or not self.detector.from_silence(now):
+            return None
+        in_touch = [host for host in self.hosts if host.is_in_touch(now)]
+        await ask_all(in_touch, lambda host: host.session.call_within(host.heartbeat + 1, Ping()))
+        for look in self.last_looks:
+            await look()
+        now = time.monotonic()
+        return self.detector.from_processes(now) or self.detector.from_silence(now)
 
     async def _next_change(self, timeout: float) -> None:
         timer = asyncio.get_running_loop().call_later(timeout, self._changed.set)

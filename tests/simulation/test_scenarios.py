@@ -99,3 +99,15 @@ def test_a_job_outlives_its_launcher_for_its_lease_and_no_longer(launcher):
 def test_a_run_that_finds_too_few_hosts_first_looks_whether_the_job_had_finished():
     lost = Fault("cut_off", "finish", seconds=200), Fault("reboot", None, delay=1, host=1, seconds=200)
     assert endings(*lost, launcher="direct", spares=1) == [("succeeded",)]
+
+
+def test_no_hang_is_declared_on_news_from_before_the_limit():
+    offline = Fault("launcher_offline", count=2, delay=6.4, seconds=4)
+    assert endings(offline, script=Script(quiet_spell=(3, 6.5)), host_timeout=20) == [("succeeded",)]
+
+
+@pytest.mark.parametrize("seconds", [5, 5.5, 6, 6.5, 7, 8, 9])
+def test_a_launcher_that_wakes_looks_at_the_checkpoint_folder_before_it_declares_a_hang(seconds):
+    script = Script(save_seconds=16, is_seen_saving=False)
+    asleep = Fault("launcher_sleeps", "save", delay=2, seconds=seconds)
+    assert endings(asleep, script=script) == [("succeeded",)]
