@@ -227,7 +227,6 @@ class Run:
             # With too few hosts for a launch, one is enough to learn that none is needed.
             hosts = [] if failure.cause.category == "cancelled" else self._preparation.hosts_up()
             if self._resumer and await self._resumer.has_finished_unseen(hosts, self.result.attempts):
-                self.recorder.enter(Phase.LAUNCHING)
                 return self._finished_unseen()
             return self._give_up(failure.cause)
         self.recorder.enter(Phase.LAUNCHING)

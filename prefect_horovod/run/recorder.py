@@ -89,7 +89,7 @@ class RunRecorder(Observer):
                     partial(self.folder.set_attempt_aside, ours.number, launch_id(ours.started_at))
                 )
         state.preflight = self.state.preflight or state.preflight
-        state.hosts = state.hosts or (self._allocation.hosts if not result.attempts else [])
+        state.hosts = state.hosts or (self.state.hosts if result.attempts else self._allocation.hosts)
         result.run_dir, result.total_steps = str(self.folder.path), progress.total_steps if progress else None
         if result.status == "succeeded":
             state.phase = Phase.SUCCEEDED

@@ -88,14 +88,10 @@ async def _find_snapshot(
 def _newest(snapshots: dict[str, bytes]) -> RunState | None:
     newest = None
     for name, text in snapshots.items():
-        with ignoring(
-            json.JSONDecodeError, f"read a snapshot on {name}"
-        ):  # A power cut can leave half of one.
-            state = (
-                load(RunState, json.loads(text.decode(errors="replace")), f"the run's state on {name}")
-                if text
-                else None
-            )
+        # A power cut can leave half of one.
+        with ignoring(json.JSONDecodeError, f"read the snapshot on {name}"):
+            data = json.loads(text.decode(errors="replace") or "null")
+            state = data and load(RunState, data, f"the run's state on {name}")
             if state and (newest is None or is_later(state.result, newest.result)):
                 newest = state
     return newest

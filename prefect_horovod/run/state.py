@@ -42,7 +42,8 @@ _ENDS = {Phase.SUCCEEDED, Phase.FAILED, Phase.CANCELLED}
 MOVES: dict[Phase, set[Phase]] = {
     Phase.OPENED: {Phase.CHECKING, Phase.PREPARING, Phase.RUNNING, Phase.STOPPING, *_ENDS},
     Phase.CHECKING: {Phase.PREPARING, Phase.FAILED, Phase.CANCELLED},
-    Phase.PREPARING: {Phase.LAUNCHING, Phase.FAILED, Phase.CANCELLED},
+    # Both of these may find that the last launch had finished unseen.
+    Phase.PREPARING: {Phase.LAUNCHING, Phase.PREPARING, *_ENDS},
     Phase.LAUNCHING: {Phase.RUNNING, Phase.PREPARING, *_ENDS},
     Phase.RUNNING: {Phase.STOPPING},
     # A cancel begins the stop anew, and one that reaches no host leaves the job running.

@@ -156,7 +156,7 @@ class Supervisor:
         return None
 
     async def _hang(self, now: float) -> Verdict | None:
-        """The silence may be ours. Answers keep their order, so all news has come once a ping's has."""
+        """The silence may be ours, so news that is on its way first gets a round trip to arrive."""
         if self.job.warn_only or not self.detector.from_silence(now):
             return None
         in_touch = [host for host in self.hosts if host.is_in_touch(now)]

@@ -59,7 +59,8 @@ async def test_growing_log_files_are_progress(rig):
     await two.start(two.job("--log file --fault stuck:1:150", start_timeout=30, hang_timeout=3))
     result = await two.fails()
     assert (two.step, blame(result.cause)) == (149, ("hang", [1], ["n2"]))
-    assert two.log(0) == b""
+    # Without MPI, it may complain as its peer is stopped.
+    assert (two.log(0).partition(b"Traceback")[0] if two.launcher == "direct" else two.log(0)) == b""
 
 
 async def test_named_log_files_give_the_step_and_are_collected(rig):
