@@ -1,5 +1,6 @@
 """The first code to arrive: it reads the rest of the agent from standard input and runs it from memory."""
 
+import gc
 import marshal
 import sys
 from importlib.machinery import ModuleSpec
@@ -37,9 +38,12 @@ class MemoryImporter:
 def main() -> None:
     sys.stdout.buffer.write(b"\n" + GREETING + bytecode_tag() + b"\n")
     sys.stdout.buffer.flush()
+    gc.disable()  # Imports leave no garbage to look for.
     size = int(sys.stdin.buffer.readline())
     sys.meta_path.insert(0, MemoryImporter(marshal.loads(sys.stdin.buffer.read(size))))
-    __import__(PACKAGE + ".server.main", fromlist=["serve"]).serve()
+    server = __import__(PACKAGE + ".server.main", fromlist=["serve"])
+    gc.enable()
+    server.serve()
 
 
 if __name__ == "__main__":

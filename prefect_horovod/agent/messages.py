@@ -16,7 +16,6 @@ from typing import (
     Type,
     TypeVar,
     Union,
-    get_type_hints,
 )
 
 if TYPE_CHECKING:
@@ -94,7 +93,10 @@ def parse_stored(kind: Type[T], value: Any) -> T:
 @lru_cache(maxsize=None)
 def _fields(kind: type) -> Tuple[Dict[str, Any], FrozenSet[str], List[str]]:
     """Their types, those with no default, and those whose default must be copied."""
-    types = get_type_hints(kind)
+    types: Dict[str, Any] = {}
+    for base in reversed(kind.__mro__):
+        if issubclass(base, Message):
+            types.update(getattr(base, "__annotations__", {}))
     required = frozenset(name for name in types if not hasattr(kind, name))
     return types, required, [name for name in types if isinstance(getattr(kind, name, None), (list, dict))]
 

@@ -222,6 +222,7 @@ class StartProcess(Request[None]):
     number: int
     leads: bool
     argv: List[str]
+    """Empty to have it start the host's ranks itself."""
     unset: List[str]
     """Prefixes of variables that it doesn't inherit."""
     hostfile: Optional[str] = None

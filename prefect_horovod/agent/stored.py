@@ -113,7 +113,8 @@ class AttemptPlan(HostSpec):
     workdir: str
     secret_names: List[str]
     plain_names: List[str] = []
-    has_secrets_from_setup: bool = False
+    secrets_from_setup: List[str] = []
+    """The names of the variables in which the set-up command has put a secret."""
     boot: str
     began: float
     file_time: Optional[float] = None

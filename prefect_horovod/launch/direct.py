@@ -5,7 +5,6 @@ import secrets
 from collections.abc import Iterator, Sequence
 
 from prefect_horovod.agent.protocol import AttemptPaths
-from prefect_horovod.agent.runtime.rank import ALL_RANKS_COMMAND
 from prefect_horovod.agent.stored import DAEMON, ExitBarrier, HostSpec
 from prefect_horovod.launch.method import LaunchMethod, Surveys, WatchedHost, start_process
 from prefect_horovod.launch.plan import Launch, Plan
@@ -49,7 +48,7 @@ class DirectLaunch(LaunchMethod):
                 )
 
     def leader_command(self, plan: Plan, job: Job, paths: AttemptPaths) -> list[str]:
-        return ALL_RANKS_COMMAND
+        return []
 
     async def start(self, launch: Launch, hosts: Sequence[WatchedHost]) -> None:
         await all_of(self._start_on(host, launch, leads=host is hosts[0]) for host in hosts)

@@ -1,5 +1,7 @@
 """The agent's source, packed for the way to a host."""
 
+import __future__
+
 import marshal
 import re
 import shlex
@@ -19,6 +21,8 @@ _PORTABLE = 2
 _PYC_HEADER = MAGIC_NUMBER + bytes(12)
 # What the wrappers run from the host's disk, and all that they import.
 _ON_DISK = ("__init__.py", "messages.py", "stored.py", "runtime/")
+_NOT_FOR_WRAPPERS = ("runtime/direct.py", "runtime/marker.py")
+_NOT_FOR_THE_AGENT = ("__main__.py", "boot.py", "inject/sitecustomize.py", "inject/trial.py")
 
 
 @cache
@@ -36,7 +40,10 @@ def _sources() -> dict[str, bytes]:
 
 
 def _compile(source: bytes, name: str) -> CodeType:
-    return compile(source, name, "exec", dont_inherit=True, optimize=2)
+    """Evaluating annotations slows every start, and only those of messages are ever read."""
+    flags = 0 if b"(Message):" in source else __future__.annotations.compiler_flag
+    code: CodeType = compile(source, name, "exec", flags, dont_inherit=True, optimize=2)
+    return code
 
 
 def boot_source() -> bytes:
@@ -67,7 +74,7 @@ def modules(compiled: bool) -> bytes:
     """Compiling is most of an agent's start, so a host with our own version of Python gets bytecode."""
     packed: dict[str, object] = {}
     for file, source in _sources().items():
-        if file.endswith(".py"):
+        if file.endswith(".py") and file not in _NOT_FOR_THE_AGENT:
             name = f"{boot.PACKAGE}.{file.removesuffix('.py').replace('/', '.')}".removesuffix(".__init__")
             packed[name] = _compile(source, name) if compiled else source
     payload = marshal.dumps(packed) if compiled else marshal.dumps(packed, _PORTABLE)
@@ -78,7 +85,7 @@ def modules(compiled: bool) -> bytes:
 def launch_files(compiled: bool) -> bytes:
     files = {"agent/__main__.py": _sources()["__main__.py"]}
     for path, source in _sources().items():
-        if path.startswith(_ON_DISK) and path.endswith(".py"):
+        if path.startswith(_ON_DISK) and path.endswith(".py") and path not in _NOT_FOR_WRAPPERS:
             if compiled:
                 files[f"agent/{path}c"] = _PYC_HEADER + marshal.dumps(_compile(source, path))
             else:

@@ -5,6 +5,7 @@ All that the methods have in common is tested under both: see the fixture `launc
 
 import asyncio
 import json
+import re
 import shutil
 import socket
 
@@ -28,8 +29,9 @@ def bare(sandbox, tmp_path):
 
 
 def starter(host):
-    """The process that has forked the ranks' wrappers, which are copies of it."""
-    return min(process.pid for process in host.processes() if process.argv[-1] == "all")
+    """The process that has forked the ranks' wrappers."""
+    state = host.run("cat /tmp/*/*/attempt-1/leader.state /tmp/*/*/attempt-1/daemon.state").stdout
+    return re.search(r'"child":\[(\d+)', state)[1]
 
 
 async def test_hosts_with_no_mpirun_pass_preflight_and_run_ranks_that_know_their_places(bare):

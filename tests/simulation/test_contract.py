@@ -15,7 +15,6 @@ from simulation.world import World
 
 from prefect_horovod.agent import protocol as p
 from prefect_horovod.agent.protocol import ErrorKind
-from prefect_horovod.agent.runtime.rank import ALL_RANKS_COMMAND
 from prefect_horovod.agent.stored import HostSpec
 from prefect_horovod.model.host import Host, SSHSettings
 from prefect_horovod.remote import bundle
@@ -139,7 +138,7 @@ class Launcher:
         return await self.ask(p.PrepareAttempt, number=number, spec=spec, code=bundle.launch_files(False))
 
     async def start(self, number=1):
-        return await self.ask(p.StartProcess, number=number, leads=True, argv=ALL_RANKS_COMMAND, unset=[])
+        return await self.ask(p.StartProcess, number=number, leads=True, argv=[], unset=[])
 
     async def launch(self, script, lease=60, first=":"):
         """Returns once both ranks have printed."""

@@ -10,7 +10,7 @@ from ..protocol import AgentError, EnvironmentSpec, ErrorKind
 from ..runtime.files import read_bytes
 from ..runtime.masking import mask, secret_values
 from ..runtime.processes import look_up, own_environment, parse_environment
-from ..runtime.state import AttemptFolder
+from ..runtime.state import JOB_VARIABLE, AttemptFolder
 from .commands import run
 
 SETUP_TIMEOUT = 120
@@ -41,7 +41,7 @@ class Environment:
         self.secret_names = spec.secret_names
         self.plain_names = spec.plain_names
         self.is_set_up = False
-        self.has_secrets_from_setup = False
+        self.secrets_from_setup: List[str] = []
         self.knows_all_secrets = True
         self.umask: Optional[int] = None
         self.limits = {limit: resource.getrlimit(limit) for limit in _LIMITS.values()}
@@ -73,18 +73,23 @@ class Environment:
         if command:
             given = set(self.secrets())
             _run_setup(self, native(command))
-            self.has_secrets_from_setup = not given.issuperset(self.secrets())
+            made = set(self.secrets()) - given
+            self.secrets_from_setup = [name for name, value in self.variables.items() if value in made]
         self.is_set_up = True
 
     def recall(self, attempt: AttemptFolder) -> None:
         """Read what the set-up command made from the processes that it was made for."""
-        states = (attempt.state(name).read() for name in attempt.starter_names() if attempt.wrapper(name))
-        started = (look_up(*state.child) for state in states if state)
-        dump = b"".join(read_bytes(f"/proc/{process.pid}/environ") for process in started if process)
-        self.variables.update(parse_environment(dump))
-        if attempt.found_plan:
-            self.workdir = attempt.plan.workdir
-            self.knows_all_secrets = bool(dump) or not attempt.plan.has_secrets_from_setup
+        if not attempt.found_plan:
+            return
+        self.workdir, missing = attempt.plan.workdir, set(attempt.plan.secrets_from_setup)
+        for name in attempt.names():
+            state = attempt.state(name).read()
+            if state and attempt.wrapper(name) and look_up(*state.child):
+                found = parse_environment(read_bytes(f"/proc/{state.child[0]}/environ"))
+                if JOB_VARIABLE in found:  # A fork of an agent has the log-in's, and a script may have none.
+                    self.variables.update(found)
+                    missing.difference_update(found)
+        self.knows_all_secrets = not missing
 
 
 def native(text: str) -> str:

@@ -1,27 +1,29 @@
-"""Starts a host's ranks without MPI, and waits for them.
+"""Starts a host's ranks without MPI, and waits for them. It runs in a fork of the agent: no Python starts.
 
 The first host also waits to hear that each other's ranks have exited with 0. So its own status of 0 says what
 mpirun's does: that the whole job has finished, even if no launcher can reach some host again.
 """
 
 import os
-import sys
+import socket
+import threading
 import time
 from contextlib import suppress
 from typing import Callable, Dict
 
 from ..stored import ExitBarrier, rank_name
-from .rank import FOLDER_VARIABLE, run_rank
+from .rank import run_rank
 from .state import AttemptFolder
+from .wrapper import close_inherited, exit_with
 
 _SOCKET_TIMEOUT = 2
 _REPORT_TIMEOUT = 10
 
 
-def main() -> int:
+def run_all_ranks(attempt: AttemptFolder, env: Dict[str, str]) -> int:
     """Returns 0 if they all did. Whatever befalls this process, the ranks go on."""
-    attempt = AttemptFolder(os.environ[FOLDER_VARIABLE])
-    wrappers = {_fork_wrapper(attempt, rank): rank for rank in attempt.plan.ranks}
+    close_inherited(first=3)
+    wrappers = {_fork_wrapper(attempt, rank, env): rank for rank in attempt.plan.ranks}
     barrier = attempt.plan.exit_barrier
     have_others_finished = _listen(barrier) if barrier and barrier.position == 0 else lambda: True
     if not _have_all_finished(attempt, wrappers):
@@ -31,12 +33,12 @@ def main() -> int:
     return 0 if have_others_finished() else 1
 
 
-def _fork_wrapper(attempt: AttemptFolder, rank: int) -> int:
+def _fork_wrapper(attempt: AttemptFolder, rank: int, env: Dict[str, str]) -> int:
     pid = os.fork()
-    if pid:
-        return pid
-    os.setpgid(0, 0)  # As under mpirun, so that a script's `kill 0` reaches no other rank.
-    sys.exit(run_rank(attempt, rank))
+    if not pid:
+        os.setpgid(0, 0)  # As under mpirun, so that a script's `kill 0` reaches no other rank.
+        exit_with(lambda: run_rank(attempt, rank, env))
+    return pid
 
 
 def _have_all_finished(attempt: AttemptFolder, wrappers: Dict[int, int]) -> bool:
@@ -45,7 +47,7 @@ def _have_all_finished(attempt: AttemptFolder, wrappers: Dict[int, int]) -> bool
         pid, status = os.wait()
         rank = wrappers.pop(pid)
         if status and not attempt.state(rank_name(rank)).read():
-            sys.exit(f"prefect-horovod: rank {rank} couldn't be started")
+            raise ChildProcessError(f"rank {rank} couldn't be started")
         statuses.append(status)
     return not any(statuses)
 
@@ -56,8 +58,6 @@ def _line(barrier: ExitBarrier, position: int) -> bytes:
 
 def _report(barrier: ExitBarrier) -> None:
     """If that fails, the launcher can still ask this host itself."""
-    import socket
-
     until = time.monotonic() + _REPORT_TIMEOUT
     while time.monotonic() < until:
         with suppress(OSError), socket.socket() as connection:
@@ -65,16 +65,13 @@ def _report(barrier: ExitBarrier) -> None:
             connection.connect((barrier.address, barrier.port))
             return connection.sendall(_line(barrier, barrier.position))
         time.sleep(0.1)
-    print(
-        f"prefect-horovod: the ranks here have finished, but {barrier.address}:{barrier.port} doesn't answer"
+    os.write(
+        2, f"prefect-horovod: {barrier.address}:{barrier.port} didn't hear that we have finished\n".encode()
     )
 
 
 def _listen(barrier: ExitBarrier) -> Callable[[], bool]:
     """Gives a function that waits for the others' reports. A stop, or the lease's end, bounds that wait."""
-    import socket
-    import threading
-
     awaited = {_line(barrier, position) for position in range(1, barrier.hosts)}
 
     def take_reports() -> None:

@@ -88,41 +88,45 @@ def mask(text: str, secrets: Iterable[str]) -> str:
 
 
 # Of a name in capitals. TOKENIZERS_PARALLELISM and MAX_TOKENS have none of these words.
-_CERTAIN = re.compile(
+_CERTAIN = (
     r"SECRET|PASSWORD|PASSWD|PASSPHRASE|(?:^|_)(?:AUTH_STRING|AUTHORIZATION|CREDENTIALS?)$"
     r"|(?:API|ACCESS|AUTH|PRIVATE|LICEN[CS]E|HF|HUB|WANDB)_?(?:KEYS?|TOKEN)(?![A-Z])"
 )
-_LIKELY = re.compile(r"(?:TOKEN|_KEYS?)(?![A-Z])|_(?:PASS|PWD|PAT|AUTH)$")
+_LIKELY = r"(?:TOKEN|_KEYS?)(?![A-Z])|_(?:PASS|PWD|PAT|AUTH)$"
 # A tokenizer's tokens and a dictionary's keys.
-_OF_TRAINING = re.compile(
+_OF_TRAINING = (
     r"(?:^|_)(?:(?:BOS|EOS|EOD|EOT|PAD|UNK|MASK|CLS|SEP|START|END|STOP|SPECIAL|IMAGE)_TOKEN"
     r"|(?:METRIC|MONITOR|LOSS|SORT|LABEL|TEXT|INPUT|OUTPUT|TARGET|JSON|CACHE|GROUP|PARTITION|PRIMARY)_KEY)"
 )
 # These say where a secret is, or how it is used.
-_ABOUT_ONE = re.compile(r"_(?:DIR|FOLDER|PATH|FILE|NAME|TYPE|COUNT|LIMIT|SIZE|LENGTH|BUDGET|TTL)$")
-_PATH = re.compile(r"(?:~|\.{1,2})?(?:/[a-z0-9_.-]+)+/?")
-_WORDS = re.compile(r"[A-Za-z][a-z]*(?:[_/.-][a-z]+)*")
+_ABOUT_ONE = r"_(?:DIR|FOLDER|PATH|FILE|NAME|TYPE|COUNT|LIMIT|SIZE|LENGTH|BUDGET|TTL)$"
+_PATH = r"(?:~|\.{1,2})?(?:/[a-z0-9_.-]+)+/?"
+_WORDS = r"[A-Za-z][a-z]*(?:[_/.-][a-z]+)*"
 _SHORTEST_VALUE, _SHORTEST_WORD, _SHORTEST_KEY = 4, 8, 20
 
 
 def looks_secret(name: str, value: str) -> bool:
     """Whether a variable is taken for a secret. Masking a switch or a common word would ruin a log."""
     name = name.upper()
-    if len(value) < _SHORTEST_VALUE or value.lower() in ("true", "false", "none") or _ABOUT_ONE.search(name):
+    if (
+        len(value) < _SHORTEST_VALUE
+        or value.lower() in ("true", "false", "none")
+        or re.search(_ABOUT_ONE, name)
+    ):
         return False
-    if _CERTAIN.search(name):
-        return not (name.endswith(("CREDENTIALS", "KEY")) and _PATH.fullmatch(value))
-    if not _LIKELY.search(name) or _PATH.fullmatch(value):
+    if re.search(_CERTAIN, name):
+        return not (name.endswith(("CREDENTIALS", "KEY")) and re.fullmatch(_PATH, value))
+    if not re.search(_LIKELY, name) or re.fullmatch(_PATH, value):
         return False
-    is_words = bool(_WORDS.fullmatch(value))
-    if _OF_TRAINING.search(name):  # A database's PRIMARY_KEY may be a column, or the key to it all.
+    is_words = bool(re.fullmatch(_WORDS, value))
+    if re.search(_OF_TRAINING, name):  # A database's PRIMARY_KEY may be a column, or the key to it all.
         return len(value) >= _SHORTEST_KEY and not is_words
     return len(value) >= _SHORTEST_WORD or not is_words
 
 
 def may_be_plain(name: str, value: str) -> bool:
     """Whether the guess is weak enough to give way when the user writes the value in the open."""
-    return not _CERTAIN.search(name.upper()) and bool(_WORDS.fullmatch(value))
+    return not re.search(_CERTAIN, name.upper()) and bool(re.fullmatch(_WORDS, value))
 
 
 def secret_values(env: Mapping[str, str], declared: Iterable[str], plain: Iterable[str] = ()) -> List[str]:

@@ -8,15 +8,11 @@ from ..stored import rank_name
 from .masking import secret_values
 from .processes import own_environment
 from .state import AttemptFolder
-from .wrapper import Wrapper
+from .wrapper import Wrapper, execute, exit_with
 
 FOLDER_VARIABLE = "PREFECT_HOROVOD_ATTEMPT_DIR"
 # Paths differ between hosts, but mpirun has one command for all, so each daemon's environment holds them.
-_RUN = 'exec "$PREFECT_HOROVOD_PYTHON" -IS "$PREFECT_HOROVOD_WRAPPER"'
-RANK_COMMAND = ["/bin/sh", "-c", _RUN]
-"""Runs the rank that mpirun names in its environment."""
-ALL_RANKS_COMMAND = ["/bin/sh", "-c", _RUN + " all"]
-"""Runs all of a host's ranks."""
+RANK_COMMAND = ["/bin/sh", "-c", 'exec "$PREFECT_HOROVOD_PYTHON" -IS "$PREFECT_HOROVOD_WRAPPER"']
 _SAVED_PREFIX = "PREFECT_HOROVOD_SAVED_"
 # mpirun puts its own folder first in PATH, which would swap the job's Python for the system's, and its
 # daemon has a TMPDIR that we remove afterwards, and a setting for hwloc. Ranks get the job's own values back.
@@ -37,22 +33,24 @@ def _restore_variables(env: Dict[str, str]) -> None:
         env[os.fsdecode(bytes.fromhex(saved[len(_SAVED_PREFIX) :]))] = env.pop(saved)
 
 
-def main() -> int:
+def main() -> None:
     """Runs the rank that mpirun has named in this process's environment."""
-    rank = next(int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ)
-    return run_rank(AttemptFolder(os.environ[FOLDER_VARIABLE]), rank)
+    env = own_environment()
+    attempt = AttemptFolder(env[FOLDER_VARIABLE])
+    rank = next(int(env[name]) for name in _RANK_VARIABLES if name in env)
+    if rank not in attempt.plan.ranks:
+        sys.exit(f"prefect-horovod: mpirun put rank {rank} on a host that was to have {attempt.plan.ranks}")
+    exit_with(lambda: run_rank(attempt, rank, env))
 
 
-def run_rank(attempt: AttemptFolder, rank: int) -> int:
+def run_rank(attempt: AttemptFolder, rank: int, env: Dict[str, str]) -> int:
     """Returns once it and all that it started are gone, with its status as a shell would give it."""
-    plan, env = attempt.plan, own_environment()
-    if rank not in plan.ranks:
-        sys.exit(f"prefect-horovod: mpirun put rank {rank} on a host that was to have {plan.ranks}")
+    plan = attempt.plan
     _restore_variables(env)
     os.chdir(plan.workdir)
     env["PWD"] = plan.workdir
     wrapper = Wrapper(attempt, rank_name(rank), secret_values(env, plan.secret_names, plan.plain_names))
-    wrapper.start(plan.command, _rank_environment(attempt, env, rank))
+    wrapper.start(lambda: execute(plan.command, _rank_environment(attempt, env, rank)))
     return wrapper.wait()
 
 

@@ -28,6 +28,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _F_SETPIPE_SZ = 1031
 _PIPE_SIZE = 1 << 20
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_CAUGHT_SIGNALS = (*_ENDING_SIGNALS, signal.SIGCHLD, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _SIGNAL_INFO = struct.Struct("12xI112x")  # The sender's id, in a signalfd_siginfo.
 # Of the log's end, for when its file is deleted before the launcher has copied it.
 _KEPT_BYTES = 1 << 16
@@ -52,7 +53,8 @@ class Wrapper:
         self._unread_events = b""
         self._has_folder = True
 
-    def start(self, argv: List[str], env: Dict[str, str]) -> None:
+    def start(self, program: Callable[[], int]) -> None:
+        """`program` runs in a child, and gives its exit status. As a rule it is a call of `execute`."""
         _adopt_orphans()
         self._upkeep = Upkeep(self._attempt, self._is_rank)
         self._wakeup_fifo = self._attempt.open_wakeup_fifo()
@@ -72,7 +74,7 @@ class Wrapper:
             self._sources[self._senders] = self._take_senders
         self._child = os.fork()
         if not self._child:
-            _become(argv, env, pipe)
+            exit_with(lambda: _become(program, pipe))
         os.close(pipe)
         self._state = ProcessState(
             wrapper=identify(os.getpid()), child=identify(self._child), started=time.monotonic()
@@ -135,7 +137,7 @@ class Wrapper:
         reading, writing = os.pipe()
         os.set_blocking(writing, False)
         signal.set_wakeup_fd(writing)
-        for number in (*_ENDING_SIGNALS, signal.SIGCHLD, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
+        for number in _CAUGHT_SIGNALS:
             signal.signal(number, self._on_signal)
         return reading
 
@@ -278,19 +280,42 @@ def _adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def _become(argv: List[str], env: Dict[str, str], output: int) -> None:
+def _become(program: Callable[[], int], output: int) -> int:
     """Other inherited descriptors stay open: MPICH hands the rank one."""
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    signal.set_wakeup_fd(-1)
+    # Python ignores the first two, and that is inherited, as our blocking of the ending ones is.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ, *_CAUGHT_SIGNALS):
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _ENDING_SIGNALS)
+    return program()
+
+
+def execute(argv: List[str], env: Dict[str, str]) -> int:
+    """Returns only if it can't, with the status that a shell would give."""
     try:
-        os.dup2(output, 1)
-        os.dup2(output, 2)
-        # Python ignores the first two, and that is inherited, as our blocking of the others is.
-        for number in (signal.SIGPIPE, signal.SIGXFSZ, *_ENDING_SIGNALS):
-            signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _ENDING_SIGNALS)
         os.execvpe(argv[0], argv, env)
     except OSError as error:
         missing = isinstance(error, FileNotFoundError)
         os.write(2, os.fsencode(f"{argv[0]}: {'command not found' if missing else error.strerror}\n"))
-        os._exit(127 if missing else 126)
+        return 127 if missing else 126
+
+
+def exit_with(work: Callable[[], int]) -> None:
+    """For a forked child, which must never return into its parent's code, nor flush its parent's buffers."""
+    status = 126
+    try:
+        status = work()
+    except Exception as error:
+        os.write(2, f"prefect-horovod: {error!a}\n".encode())
     finally:
-        os._exit(126)
+        os._exit(status)
+
+
+def close_inherited(keep: int = -1, first: int = 0) -> None:
+    """In a forked child. Its parent's objects still name these descriptors, so they mustn't be reused."""
+    null = os.open(os.devnull, os.O_RDWR)
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        if descriptor >= first and descriptor not in (keep, null):
+            os.dup2(null, descriptor, inheritable=descriptor <= 2)

@@ -15,12 +15,13 @@ from ..facts.environment import Environment, native
 from ..messages import dump
 from ..protocol import AgentError, ErrorKind
 from ..runtime import stop
+from ..runtime.direct import run_all_ranks
 from ..runtime.files import read_bytes, remove_tree, replace_file
 from ..runtime.marker import MarkerFile
 from ..runtime.processes import boot_mark
 from ..runtime.rank import FOLDER_VARIABLE, saved_variables
 from ..runtime.state import JOB_VARIABLE, AttemptFolder, JobFolder
-from ..runtime.wrapper import Wrapper
+from ..runtime.wrapper import Wrapper, close_inherited, execute
 from ..stored import DAEMON, FORMAT, AttemptPlan, HostSpec
 from .activity import note_sizes
 from .jobs import find_job, refuse_if_newer
@@ -133,7 +134,7 @@ def _plan(spec: HostSpec, attempt: AttemptFolder, environment: Environment) -> A
         workdir=environment.workdir,
         secret_names=environment.secret_names,
         plain_names=environment.plain_names,
-        has_secrets_from_setup=environment.has_secrets_from_setup,
+        secrets_from_setup=environment.secrets_from_setup,
         boot=boot_mark(),
         began=time.monotonic(),
         file_time=os.stat(attempt.path).st_mtime,
@@ -204,14 +205,10 @@ def _detach_and_wrap(
             os.setsid()
             if os.fork():
                 return
-            null = os.open(os.devnull, os.O_RDWR)
-            for descriptor in map(int, os.listdir("/proc/self/fd")):
-                # Objects of the agent's other threads still name these, so they mustn't be reused.
-                if descriptor not in (report, null):
-                    os.dup2(null, descriptor, inheritable=descriptor <= 2)
+            close_inherited(keep=report)
             environment.enter()
             wrapper = Wrapper(attempt, name, environment.secrets())
-            wrapper.start(argv, env)
+            wrapper.start(lambda: execute(argv, env) if argv else run_all_ranks(attempt, env))
         except Exception as error:
             os.write(report, f"{getattr(error, 'errno', None)} {error!a}".encode())
             return
