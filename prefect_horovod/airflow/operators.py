@@ -130,7 +130,16 @@ class _HorovodOperator(BaseOperator):
 
 
 class HorovodPreflightOperator(_HorovodOperator):
-    """Checks that the hosts fit the command. Its XCom has `ok`, `hosts`, `findings` and `versions`."""
+    """An operator that checks that the hosts fit the command.
+
+    It takes the arguments of `HorovodLaunchOperator`, except `preflight`, `policy` and `run_dir`.
+    Its XCom has `ok`, `hosts`, `findings` and `versions`.
+
+    Example:
+        from prefect_horovod.airflow.operators import HorovodPreflightOperator
+
+        HorovodPreflightOperator(task_id="check", hosts="gpu[1-4]:8", command=["python", "train.py"])
+    """
 
     def _execute(self, context: Context) -> dict[str, Any]:
         job, checks = self._job(), Checks.model_validate(self.checks or {})
@@ -156,7 +165,38 @@ class HorovodPreflightOperator(_HorovodOperator):
 
 
 class HorovodLaunchOperator(_HorovodOperator):
-    """Runs the command on every rank, and restarts it as `policy` says. Its XCom is the run's result."""
+    """An operator that runs the command on every rank, and restarts it as `policy` says.
+
+    Its XCom is the run's result.
+
+    Args:
+        command: The training command, word by word.
+        hosts: A host list or source. Unset: the connection's host field.
+        spares: Hosts that replace broken ones.
+        count: Wait for this many hosts.
+        ssh_conn_id: The SSH connection. None uses the worker's own ~/.ssh.
+        workdir: The ranks' working folder.
+        setup: Shell commands that prepare the ranks' environment.
+        env: Variables for the ranks.
+        secret_variables: For each secret variable of the ranks, the Airflow Variable that holds it.
+        job_options: The other fields of `Job`.
+        ssh_options: Fields of `SSHSettings`, which overrule the connection.
+        checks: Fields of `Checks`.
+        preflight: Whether to check the hosts first.
+        policy: Fields of `Policy`.
+        run_dir: The folder for the logs and result.json. Unset: one for this task of this DAG run.
+
+    Example:
+        from prefect_horovod.airflow.operators import HorovodLaunchOperator
+
+        HorovodLaunchOperator(
+            task_id="train",
+            hosts="gpu[1-4]:8",
+            command=["python", "train.py", "--steps", "{{ params.steps }}"],
+            workdir="/fsx/code",
+            policy={"retries": 2},
+        )
+    """
 
     template_fields: Sequence[str] = (*_HorovodOperator.template_fields, "run_dir")
 
