@@ -143,7 +143,10 @@ def outer(is_deployed=True):
 outer(False)
 with get_client(sync_client=True) as client:
     deployment = client.create_deployment(client.create_flow(outer), "unmarked")
-    run_flow(outer, client.create_flow_run_from_deployment(deployment))
+    try:
+        run_flow(outer, client.create_flow_run_from_deployment(deployment))
+    finally:
+        client.delete_deployment(deployment)  # Other tests share the server.
 """
     (warning,) = warnings_of(SCRIPT.format(loss="") + checks)
     assert "eviction" in warning

@@ -1,5 +1,6 @@
 """Nothing of ours ends a healthy job."""
 
+import asyncio
 import subprocess
 import time
 
@@ -212,8 +213,14 @@ async def test_a_script_that_exits_with_0_when_mpirun_is_signalled_has_not_finis
 async def test_a_script_that_exits_with_0_on_a_signal_from_outside_has_not_finished(rig):
     two = rig()
     await two.start(two.job("--fault save-on-term:all:1"))
-    for rank, host in enumerate(two.box.hosts):
-        host.run(f"kill -TERM -$(($(ps -o pgid= {two.pids(rank)[0]})))", check=False)
+
+    def terminate(rank):
+        """As a scheduler does, the sender outlasts the rank."""
+        pid = two.pids(rank)[0]
+        command = f"kill -TERM -$(($(ps -o pgid= {pid}))); while kill -0 {pid}; do sleep 0.02; done"
+        two.box.hosts[rank].run(command, check=False)
+
+    await asyncio.gather(*(asyncio.to_thread(terminate, rank) for rank in (0, 1)))
     assert (await two.fails()).status == "failed"
 
 

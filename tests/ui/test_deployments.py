@@ -142,8 +142,9 @@ def test_a_silent_run_is_marked_as_crashed_and_one_that_keeps_crashing_is_failed
         site.wait_for_state(run, "Reattaching")
     finally:
         automations.install()
-    # An update starts the count anew.
-    for crashes in range(2, automations.MOST_CRASHES_A_DAY + 2):
+    # A new run, since the server may count the first one's retry before the update or after it.
+    run = site.start("on-demand", command="true")
+    for crashes in range(1, automations.MOST_CRASHES_A_DAY + 1):
         become("CRASHED")
         wait_until(lambda crashes=crashes: reattachments() == crashes, 60, "the retry")
     assert "crashed 10 times" in site.wait_for_state(run, "Failed")["message"]
