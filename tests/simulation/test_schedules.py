@@ -16,19 +16,20 @@ ENDINGS = ["succeeded", "failed", "cancelled", "Superseded", "confirmed", "uncon
 CAUSES = ["crash", "user_code", "hang", "host_lost", "gpu", "checkpoint", "ssh", "timeout", "cancelled"]
 EVENTS = ["attached", "restart", "replaced", "quarantined", "gave_up"]
 REPLAY = """
+import sys
 from simulation.runner import play
 from simulation.schedule import draw
-for seed in reversed(range(40)):
-    print(play(draw(seed)).digest())
+for seed in sys.argv[1:]:
+    print(play(draw(int(seed))).digest())
 """
 
-Outcome = namedtuple("Outcome", "launcher violation reached digest")
+Outcome = namedtuple("Outcome", "launcher violation reached")
 
 
 @pytest.fixture(scope="module")
 def outcomes():
     runs = (play(draw(seed)) for seed in SEEDS)
-    return [Outcome(run.schedule.launcher, run.violation, run.reached, run.digest()) for run in runs]
+    return [Outcome(run.schedule.launcher, run.violation, run.reached) for run in runs]
 
 
 def test_the_invariants_hold(outcomes):
@@ -46,9 +47,14 @@ def test_they_reach_every_cause_that_their_faults_can_have(outcomes):
     assert {f"cause {name}" for name in CAUSES}.difference(*(each.reached for each in outcomes)) == set()
 
 
-@pytest.mark.parametrize("hash_seed", ["1", "2"])
-def test_a_seed_replays_exactly_in_any_process_and_any_order(outcomes, hash_seed):
+def digests(seeds, hash_seed):
+    """From a new process: in this one, a thread that an earlier test left may draw from `random` too."""
     env = os.environ | {"PYTHONHASHSEED": hash_seed, "PYTHONPATH": str(Path(__file__).parents[1])}
-    digests = subprocess.check_output([sys.executable, "-c", REPLAY], env=env, text=True).split()
-    assert digests == [outcomes[seed].digest for seed in reversed(range(40))]
-    assert len(set(digests)) == 40
+    said = subprocess.check_output([sys.executable, "-c", REPLAY, *map(str, seeds)], env=env, text=True)
+    return dict(zip(seeds, said.split(), strict=True))
+
+
+def test_a_seed_replays_exactly_in_any_process_and_any_order():
+    forwards = digests(range(40), hash_seed="1")
+    assert forwards == digests(range(39, -1, -1), hash_seed="2")
+    assert len(set(forwards.values())) == 40
