@@ -3,10 +3,12 @@
 Each is looked up when it is first needed. If it is gone, a warning names the feature that suffers, once.
 """
 
+import contextlib
 import importlib
 import logging
 import os
 import threading
+from collections.abc import Iterator
 from functools import cache
 from operator import attrgetter
 from typing import Any
@@ -34,6 +36,17 @@ def is_timeout(error: BaseException) -> bool:
     loss = "after a flow's or a task's timeout_seconds, the job runs on until its lease ends"
     kind = _find("prefect._internal.concurrency.cancellation", "CancelledError", loss)
     return isinstance(kind, type) and isinstance(error, kind)
+
+
+@contextlib.contextmanager
+def outside_transaction() -> Iterator[None]:
+    """A task that fails in here doesn't roll back the task that called it."""
+    loss = "a job that finishes after a restart shows as RolledBack"
+    current = _find("prefect.transactions", "Transaction.__var__", loss)
+    with contextlib.ExitStack() as restoring:
+        if current:
+            restoring.callback(current.reset, current.set(None))
+        yield
 
 
 def has_a_runner() -> bool:

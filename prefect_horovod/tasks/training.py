@@ -17,6 +17,7 @@ from prefect_horovod.hosts import Allocation
 from prefect_horovod.model.errors import BadInput, HorovodError, Superseded, TrainingFailed
 from prefect_horovod.model.job import Job
 from prefect_horovod.model.result import Attempt, Result
+from prefect_horovod.prefect_compat import outside_transaction
 from prefect_horovod.preflight import Checks
 from prefect_horovod.run import Policy
 from prefect_horovod.run.api import CANCEL_GRACE_SECONDS, open_run
@@ -153,7 +154,8 @@ class Training:
 
         name = f"{self._run.result.name}-attempt-{number}"
         try:
-            _attempt(name, wait)
+            with outside_transaction():
+                _attempt(name, wait)
         except HorovodError:
             pass  # The last one comes out of `whole`.
         except Exception as error:

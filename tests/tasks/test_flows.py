@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from prefect import flow
 from prefect.blocks.system import Secret
+from prefect.transactions import transaction
 from support.rig import blame
 
 from prefect_horovod import Checks, Job, PreflightFailed, TrainingFailed
@@ -46,7 +47,10 @@ def test_each_attempt_is_a_task_run_and_the_artifacts_read_back(two, cluster, ap
     def pretrain():
         hosts, job = provision_hosts(cluster), two.resumable("--steps 10 --fault kill:1:7:1")
         preflight(hosts, job)
-        return train(hosts, job)
+        with transaction() as whole:
+            result = train(hosts, job)
+        assert whole.is_committed(), "the failed attempt rolled train back"
+        return result
 
     run_id, result = run(pretrain)
     assert (result.status, result.attempts[1].resumed_from) == ("succeeded", 5)
